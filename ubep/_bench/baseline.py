@@ -1,0 +1,123 @@
+"""Dispatch and combine as a careful user would write them with torch and an all-to-all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ubep import reference
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+
+class Transport(NamedTuple):
+    """All-to-alls over the first dimension: `(output, input)`, then also the rows from and to each rank."""
+
+    equal: Callable[[torch.Tensor, torch.Tensor], None]
+    uneven: Callable[[torch.Tensor, torch.Tensor, list[int], list[int]], None]
+
+
+def over_mpi(comm: MPI.Intracomm) -> Transport:
+    from mpi4py import MPI
+
+    def memory(tensor: torch.Tensor) -> MPI.buffer:
+        return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)
+
+    def equal(output: torch.Tensor, input: torch.Tensor) -> None:
+        comm.Alltoall([memory(input), MPI.BYTE], [memory(output), MPI.BYTE])
+
+    def uneven(output: torch.Tensor, input: torch.Tensor, received: list[int], sent: list[int]) -> None:
+        row_bytes = input.shape[1] * input.itemsize
+        comm.Alltoallv(
+            [memory(input), [rows * row_bytes for rows in sent], MPI.BYTE],
+            [memory(output), [rows * row_bytes for rows in received], MPI.BYTE],
+        )
+
+    return Transport(equal, uneven)
+
+
+def over_gloo(gloo: dist.ProcessGroupGloo) -> Transport:
+    def uneven(output: torch.Tensor, input: torch.Tensor, received: list[int], sent: list[int]) -> None:
+        gloo.alltoall_base(output, input, received, sent).wait()
+
+    return Transport(lambda output, input: uneven(output, input, [], []), uneven)
+
+
+class Handle(NamedTuple):
+    by_expert: torch.Tensor  # this rank's slots, sorted by expert
+    by_local_expert: torch.Tensor  # the rows that arrived, sorted by local expert
+    sent: list[int]
+    received: list[int]
+
+
+class Dispatched(NamedTuple):
+    x: torch.Tensor
+    counts: torch.Tensor
+    scales: torch.Tensor | None
+    handle: Handle
+
+
+class Baseline:
+    """Buffer's two calls, without masks or skipped slots."""
+
+    def __init__(self, transport: Transport, ranks: int, num_experts: int) -> None:
+        self._transport = transport
+        self._ranks = ranks
+        self._num_experts = num_experts
+        self._local_experts = torch.arange(num_experts // ranks).repeat(ranks)
+
+    def dispatch(self, x: torch.Tensor, expert_ids: torch.Tensor, *, quant: str | None = None) -> Dispatched:
+        slots = expert_ids.view(-1)
+        by_expert = slots.argsort(stable=True)
+        counts_out = slots.bincount(minlength=self._num_experts)
+        counts_in = torch.empty_like(counts_out)
+        self._transport.equal(counts_in, counts_out)
+        sent = counts_out.view(self._ranks, -1).sum(1).tolist()
+        by_source = counts_in.view(self._ranks, -1)
+        received = by_source.sum(1).tolist()
+
+        if quant:
+            q, scales = reference.quantize(x, quant)
+            x = _pack(q, scales)
+        arrived = x.new_empty(sum(received), x.shape[1])
+        self._transport.uneven(arrived, x.index_select(0, by_expert // expert_ids.shape[1]), received, sent)
+        by_local_expert = self._local_experts.repeat_interleave(counts_in).argsort(stable=True)
+        rows = arrived.index_select(0, by_local_expert)
+        rows, row_scales = _unpack(rows, q, scales) if quant else (rows, None)
+        return Dispatched(
+            rows, by_source.sum(0), row_scales, Handle(by_expert, by_local_expert, sent, received)
+        )
+
+    def combine(self, y: torch.Tensor, handle: Handle, weights: torch.Tensor) -> torch.Tensor:
+        by_source = y.index_select(0, _inverse(handle.by_local_expert))
+        returned = y.new_empty(weights.numel(), y.shape[1])
+        self._transport.uneven(returned, by_source, handle.sent, handle.received)
+        # With offsets it is quicker than with two-dimensional indices.
+        return torch.nn.functional.embedding_bag(
+            _inverse(handle.by_expert),
+            returned,
+            offsets=torch.arange(0, weights.numel(), weights.shape[1]),
+            mode="sum",
+            per_sample_weights=weights.view(-1).to(y.dtype),
+        )
+
+
+def _inverse(order: torch.Tensor) -> torch.Tensor:
+    return torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0]))
+
+
+def _pack(q: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Put each token's scales before its values, so that one all-to-all moves both."""
+    padding = torch.zeros(len(q), -q.shape[1] % scales.itemsize, dtype=torch.uint8)
+    return torch.cat([scales.view(len(q), -1).view(torch.uint8), q.view(torch.uint8), padding], dim=1)
+
+
+def _unpack(rows: torch.Tensor, q: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Undo `_pack(q, scales)` on other rows, without copying."""
+    start = scales.nbytes // len(scales)
+    row_scales = rows[:, :start].view(scales.dtype).view(len(rows), *scales.shape[1:])
+    return rows[:, start : start + q.shape[1]].view(q.dtype), row_scales

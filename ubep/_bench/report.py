@@ -1,0 +1,177 @@
+"""The benchmark's figures, and their forms: progress bar, table and plot."""
+
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Table
+
+from ubep._bench.contenders import PlainCopy, RoundTrip
+from ubep._bench.workload import Shape
+
+_NAMES = {"ubep": "ubep", "mpi": "torch+MPI", "gloo": "torch+Gloo", "copy": "plain copy"}
+_RIVALS = {"mpi": "vs MPI", "gloo": "vs Gloo", "bsp": "vs bsp"}
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def label(name: str, protocol: str | None, quant: str | None) -> str:
+    return " ".join(filter(None, (_NAMES[name], protocol, quant)))
+
+
+def summarize(
+    shape: Shape,
+    rows: torch.Tensor,
+    contenders: Sequence[RoundTrip | PlainCopy],
+    seconds: np.ndarray[Any, Any],
+) -> dict[str, Any]:
+    """Reduce `seconds[rank, contender, call]` to the median over calls of each call's slowest rank."""
+    low, median, high = np.percentile(seconds.max(axis=0) * 1e6, [25, 50, 75], axis=1).tolist()
+    medians = {(c.protocol or c.name, c.quant): us for c, us in zip(contenders, median, strict=True)}
+    results = []
+    for i, contender in enumerate(contenders):
+        result = {
+            "name": contender.name,
+            "protocol": contender.protocol,
+            "quant": contender.quant,
+            "median_us": median[i],
+            "quartiles_us": [low[i], high[i]],
+            "copies": median[i] / medians["copy", None],
+        }
+        if isinstance(contender, RoundTrip) and contender.name == "ubep":
+            rivals = [rival for rival in _RIVALS if (rival, contender.quant) in medians]
+            result["speedup"] = {rival: medians[rival, contender.quant] / median[i] for rival in rivals}
+            result["backend"] = contender.ep.backend
+            result["window_bytes"] = contender.ep.window_bytes
+        results.append(result)
+    return {
+        "tokens": shape.tokens,
+        "hidden": shape.hidden,
+        "num_experts": shape.num_experts,
+        "top_k": shape.top_k,
+        "imbalance": float(rows.amax(1).double().mean()) / (shape.tokens * shape.top_k),
+        "calls": seconds.shape[2],
+        "contenders": results,
+    }
+
+
+class ShapeProgress:
+    """A progress bar over the shapes, on standard error."""
+
+    def __init__(self, shapes: int, *, show: bool) -> None:
+        console = Console(stderr=True, quiet=not show)
+        columns = TextColumn("{task.description:>10}"), BarColumn(), TaskProgressColumn()
+        # No refresh thread: it would run inside timed calls.
+        self._bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
+        self._task = self._bar.add_task("", total=shapes)
+        self._done = -1
+
+    def __enter__(self) -> "ShapeProgress":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._bar.stop()
+
+    def begin(self, shape: str) -> None:
+        self._done += 1
+        self._bar.update(self._task, description=shape, completed=self._done, refresh=True)
+        if not self._bar.console.is_terminal:  # mpirun gives a rank pipes, which cannot redraw a line
+            self._bar.console.print(self._bar)
+
+    def reach(self, fraction: float) -> None:
+        self._bar.update(self._task, completed=self._done + fraction, refresh=True)
+
+
+def _title(results: dict[str, Any]) -> str:
+    first, ranks, workers = results["shapes"][0], results["ranks"], results["workers"]
+    return (
+        f"Dispatch + combine: {results['dtype']}, top-{first['top_k']}, {results['routing']} routing, "
+        f"{results['malloc']} malloc\n"
+        f"Measured on {results['cpu']}: {ranks} rank{'s' * (ranks > 1)} of {workers} pinned "
+        f"thread{'s' * (workers > 1)}, {first['contenders'][0]['backend']} back end"
+    )
+
+
+def _label(result: dict[str, Any]) -> str:
+    return label(result["name"], result["protocol"], result["quant"])
+
+
+def print_table(results: dict[str, Any]) -> None:
+    rivals = results["shapes"][0]["contenders"][0]["speedup"]
+    table = Table("Shape", "Contender", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for heading in ("Time (us)", "Copies", *(_RIVALS[rival] for rival in rivals)):
+        table.add_column(heading, justify="right")
+    for column in table.columns:
+        column.overflow = "fold"  # a narrow terminal must not cut digits off
+    for shape in results["shapes"]:
+        about = iter([f"{shape['tokens']}x{shape['hidden']}", f"{shape['num_experts']} experts"])
+        for result in shape["contenders"]:
+            table.add_row(
+                next(about, ""),
+                _label(result),
+                f"{result['median_us']:,.1f}",
+                f"{result['copies']:.2f}",
+                *(f"{speedup:.2f}x" for speedup in result.get("speedup", {}).values()),
+            )
+        table.add_section()
+    console = Console(markup=False, emoji=False, highlight=False)
+    console.print(_title(results), soft_wrap=True)
+    console.print(table)
+    legend = (
+        "Time is the median round trip of the slowest rank; Copies is that time in plain copies of "
+        "tokens x top_k rows. All results were checked against ubep.reference."
+    )
+    console.print(legend, *results["notes"], sep="\n")
+
+
+def check_plot(path: Path) -> None:
+    """Refuse before the run what would fail after it."""
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise ValueError(f"--plot {path}: the name must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if not os.path.isdir(path.parent):
+        raise ValueError(f"--plot {path}: there is no folder {path.parent}; create it first")
+    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+        raise ValueError(f"--plot {path}: this file cannot be written; choose another")
+    if not find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib; run `pip install matplotlib`")
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    """Draw a panel of bars for each shape, each on its own linear scale."""
+    from matplotlib.figure import Figure
+
+    colors = {"ubep": "#0072b2", "mpi": "#e69f00", "gloo": "#d55e00", "copy": "#999999"}
+    shapes = results["shapes"]
+    columns = min(len(shapes), 2)
+    rows = -(-len(shapes) // columns)
+    height = 1.1 + rows * (0.9 + 0.27 * len(shapes[0]["contenders"]))
+    figure = Figure(figsize=(3 + 4 * columns, height), layout="constrained")
+    figure.suptitle(_title(results), parse_math=False)
+    figure.supxlabel("\n".join(results["notes"]), fontsize="small", wrap=True)
+    for panel, shape in enumerate(shapes, 1):
+        axes = figure.add_subplot(rows, columns, panel)
+        contenders = shape["contenders"]
+        median = np.array([each["median_us"] for each in contenders])
+        bars = axes.barh(
+            range(len(contenders)),
+            median,
+            xerr=abs(np.array([each["quartiles_us"] for each in contenders]).T - median),
+            color=[colors[each["name"]] for each in contenders],
+            tick_label=[_label(each) for each in contenders],
+        )
+        axes.bar_label(bars, [f"{us:,.1f}" if us < 100 else f"{us:,.0f}" for us in median], padding=3)
+        axes.set_title(f"{shape['tokens']} tokens x {shape['hidden']}, {shape['num_experts']} experts")
+        axes.set_xlabel("microseconds: median and quartiles, less is better")
+        axes.locator_params(axis="x", nbins=5)
+        axes.xaxis.set_major_formatter("{x:,.10g}")
+        axes.margins(x=0.18)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=130)
