@@ -1,0 +1,124 @@
+// The C interface of every native back end. Python parses this file too, so it holds plain declarations only.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+enum { UBEP_BF16, UBEP_FP16, UBEP_FP32 };
+enum { UBEP_PLAIN, UBEP_INT8, UBEP_FP8 };
+enum { UBEP_TFF, UBEP_DC, UBEP_SP, UBEP_BSP };
+enum { UBEP_PREPARE, UBEP_DISPATCH, UBEP_COMBINE };
+
+// Two words of the protocol pack an expert or a rank with a position among max_tokens * top_k slots,
+// which sets most of these.
+enum {
+  UBEP_MAX_RANKS = 1024,
+  UBEP_MAX_EXPERTS = 2048,
+  UBEP_MAX_TOP_K = 32,
+  UBEP_MAX_TOKENS = 65536,
+  UBEP_MAX_HIDDEN = 131072,
+  UBEP_MAX_SEGMENTS = 3
+};
+
+// What a rank knows about its device. Ranks exchange these before they map each other's windows.
+typedef struct {
+  uint64_t fabric;  // equal on ranks that can map each other's memory
+  int64_t server;   // within the fabric
+  int64_t package;  // within the server
+  int64_t die;      // the device's own id within the fabric
+  int64_t process;
+  int64_t num_workers;  // the most that can run at once
+  char name[64];
+} ubep_device;
+
+// Lets a peer map a window.
+typedef struct {
+  uint8_t bytes[128];
+} ubep_ticket;
+
+// The scheduler's decisions. Up to `num_workers` they are equal on all ranks, except for `rank`.
+typedef struct {
+  int32_t rank, num_ranks, num_experts, max_local_experts, hidden, top_k, max_tokens, dtype, protocol;
+  int32_t line_bytes;     // alignment of everything that is polled
+  int32_t flag_bytes;     // room that a flag takes at the start of its block
+  int32_t block_bytes;    // a row has one marker per block; 0 makes the whole row one block
+  int32_t atomic_blocks;  // 1: the link writes a block whole; 0: the worker writes its marker last
+  int32_t num_workers;
+  int32_t num_metadata;                     // workers [0, num_metadata) send the headers
+  int32_t first_sender;                     // workers [first_sender, num_workers) send the rows
+  int32_t segment_ends[UBEP_MAX_SEGMENTS];  // in keys; unused segments are empty
+  int64_t timeout_ns;
+  uint64_t last_call;  // the first call gets the next number
+} ubep_plan;
+
+// A key is a rank's place in the mapper's destination order; this rank's own comes last.
+typedef struct {
+  const int32_t* first_expert;  // [num_ranks + 1]
+  const int32_t* rank_of_key;   // [num_ranks]
+} ubep_tables;
+
+// One launch. Addresses are the device's.
+typedef struct {
+  uint64_t operation;
+  uint64_t num_tokens;
+  uint64_t num_rows;  // of `out` in dispatch, of `x` in combine
+  uint64_t x, out, handle;
+  uint64_t weights;  // combine only; the rest is dispatch's
+  uint64_t expert_ids, id_bytes;
+  uint64_t mask, mask_width;  // entries per token: 0, 1 or top_k
+  uint64_t format, scales, counts;
+} ubep_call;
+
+enum {
+  UBEP_BAD_EXPERT = 1,  // got: the id; expected: its slot
+  UBEP_OVER_CAPACITY,   // got: rows that arrived; expected: rows of the tensor
+  UBEP_MISMATCH,        // got, expected: the peer's and the finder's signature
+  UBEP_CORRUPT,
+  UBEP_TIMEOUT,
+  UBEP_PEER_GONE,
+  UBEP_INTERRUPTED
+};
+enum { UBEP_ROUTING, UBEP_HEADERS, UBEP_SUMS, UBEP_BARRIER, UBEP_ROWS };
+
+// A signature is `handle's call << 4 | format << 2 | operation`.
+typedef struct {
+  uint32_t kind, phase, operation, finder, peer, unused;
+  uint64_t call;
+  int64_t got, expected;
+} ubep_fault;
+
+typedef struct ubep_buffer ubep_buffer;
+
+// Runs now and then on a host thread that waits inside a call; a non-zero result abandons the call.
+typedef int (*ubep_interrupt)(void);
+
+// Each function that returns int gives 0, or UBEP_ERROR with the text in ubep_error().
+// UBEP_FAILED means that a kernel has recorded a fault.
+enum { UBEP_ERROR = 1, UBEP_FAILED };
+const char* ubep_error(void);
+
+int ubep_describe(int device, ubep_device* out);
+uint64_t ubep_window_bytes(const ubep_plan* plan);
+uint64_t ubep_handle_words(uint64_t num_slots, uint64_t num_rows);
+uint64_t ubep_handle_rows(const uint32_t* handle_on_host);
+
+// Set-up is create, exchange the tickets, connect, barrier. Teardown is disconnect, barrier, destroy.
+int ubep_create(const ubep_plan* plan, const ubep_device* devices, int device, ubep_interrupt interrupt,
+                ubep_buffer** buffer, ubep_ticket* ticket);
+int ubep_connect(ubep_buffer* buffer, const ubep_tables* tables, const ubep_ticket* tickets);
+int ubep_disconnect(ubep_buffer* buffer);
+void ubep_destroy(ubep_buffer* buffer);
+
+int ubep_launch(ubep_buffer* buffer, const ubep_call* call, uint64_t stream);
+
+// Null while no fault is recorded. Never waits for the device.
+const ubep_fault* ubep_find_fault(ubep_buffer* buffer);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif

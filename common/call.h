@@ -1,0 +1,172 @@
+// One worker's view of one call: its number, its deadline and its failure.
+//
+// A finder writes its fault into every window, drains, and then writes the alarm that names it. Every wait
+// polls the alarms, and whoever sees one copies the fault to where its host can read it. Nothing clears an
+// alarm, so a buffer stays failed.
+#pragma once
+
+#include "common/worker.h"
+
+namespace ubep {
+
+struct Finding {
+  int kind, phase, peer;
+  int64_t got, expected;
+};
+
+template <class Worker>
+class Call {
+ public:
+  using Words = typename Worker::Words;
+
+  Worker& worker;
+  const Context& context;
+  const ubep_plan& plan;
+  const Layout& layout;
+  const ubep_call& args;
+
+  UBEP_FN Call(Worker& self, const Context& buffer, const ubep_call& arguments)
+      : worker(self), context(buffer), plan(buffer.plan), layout(buffer.layout), args(arguments) {}
+
+  // False if the buffer has failed already. The number then stands still, so that it never laps the
+  // few bits of it that an alarm holds.
+  UBEP_FN bool begin() {
+    const Address own = context.calls().at(worker.index());
+    const Words last = worker.read(kCallStage, own, 2);
+    tables_ = worker.read(kTableStage, context.tables(), layout.index.words);
+    const Alarms alarms = read_alarms();
+    number_ = get_pair(last, 0) + 1;
+    if (heed(alarms)) return false;
+    set_pair(worker.draft(2), 0, number_);
+    worker.write(own, 2);
+    return true;
+  }
+
+  UBEP_FN uint64_t number() const { return number_; }
+  UBEP_FN int half() const { return int(number_ & 1); }
+  UBEP_FN bool leads() const { return worker.index() == 0; }
+  UBEP_FN int num_tokens() const { return int(args.num_tokens); }
+  UBEP_FN Handle handle() const { return {args.handle, num_tokens() * plan.top_k}; }
+  UBEP_FN Strip rows_of_x() const { return {args.x, uint64_t(layout.row_bytes)}; }
+
+  UBEP_FN Address window(int rank) const { return get_pair(tables_, layout.index.windows + 2 * rank); }
+  UBEP_FN int rank_of_key(int key) const { return table(layout.index.rank_of_key, key); }
+  UBEP_FN int rank_of_expert(int expert) const {
+    return rank_of_key(table(layout.index.key_of_expert, expert));
+  }
+  UBEP_FN Range experts(int rank) const {
+    return {table(layout.index.first_expert, rank), table(layout.index.first_expert, rank + 1)};
+  }
+
+  // Every wait calls this after each poll that found nothing, and gives up if it returns false.
+  UBEP_FN bool keep_waiting(int phase, int peer) {
+    if (++polls_ % Worker::kPollsPerCheck != 0) return true;
+    if (has_failed()) return false;
+    // The poll that just missed began after the peer had gone, so nothing more will come.
+    if (peer == gone_) return fail({UBEP_PEER_GONE, phase, peer, 0, 0});
+    const int64_t now = worker.clock();
+    if (!stalled_) stalled_at_ = now;
+    stalled_ = true;
+    // A worker that waits for its neighbours outlasts them, since they know which peer is silent.
+    const int64_t limit = peer == plan.rank ? 2 * plan.timeout_ns : plan.timeout_ns;
+    if (now - stalled_at_ > limit) return fail({UBEP_TIMEOUT, phase, peer, 0, 0});
+    const int verdict = worker.idle(peer, now - stalled_at_);
+    if (verdict == UBEP_PEER_GONE) gone_ = peer;
+    return verdict != UBEP_INTERRUPTED || fail({verdict, phase, peer, 0, 0});
+  }
+
+  // Restarts the deadline: something has arrived.
+  UBEP_FN void progress() { stalled_ = false; }
+
+  // Waits for `count` notes. Headers come from the rank with their index, all others from this rank.
+  UBEP_FN bool await(const Strip& notes, int count, const Frame& frame, int phase) {
+    int arrived = 0;
+    while ((arrived += worker.poll_notes(notes.from(arrived), count - arrived, frame, number_)) < count) {
+      if (!keep_waiting(phase, phase == UBEP_HEADERS ? arrived : plan.rank)) return false;
+    }
+    progress();
+    return true;
+  }
+
+  // Drains, then waits until all of this rank's workers have. A call has barriers 0 and 1.
+  UBEP_FN bool barrier(int which) {
+    worker.drain();
+    if (plan.num_workers == 1) return true;
+    worker.draft(0);
+    worker.publish(context.barrier(which).at(worker.index()), layout.flag, number_);
+    return await(context.barrier(which), plan.num_workers, layout.flag, UBEP_BARRIER);
+  }
+
+  UBEP_FN bool has_failed() { return failed_ || heed(read_alarms()); }
+
+  // Tells every rank, this one included. Returns false, for its callers to pass on.
+  UBEP_FN bool fail(const Finding& finding) {
+    if (has_failed()) return false;
+    const Words fault = worker.draft(kFaultWords);
+    set_pair(fault, 0, uint32_t(finding.kind) | uint64_t(finding.phase) << 32);
+    set_pair(fault, 2, args.operation | uint64_t(plan.rank) << 32);
+    set_pair(fault, 4, uint32_t(finding.peer));
+    set_pair(fault, 6, number_);
+    set_pair(fault, 8, uint64_t(finding.got));
+    set_pair(fault, 10, uint64_t(finding.expected));
+    for (int rank = 0; rank < plan.num_ranks; ++rank) {
+      worker.write(context.faults(window(rank)).at(plan.rank), kFaultWords);
+    }
+    worker.drain();
+    worker.draft(1).set(0, uint32_t(number_ << 16) | uint32_t(plan.rank + 1));
+    for (int rank = 0; rank < plan.num_ranks; ++rank)
+      worker.write(context.alarms(window(rank)).at(half()), 1);
+    worker.drain();
+    report(plan.rank);
+    return false;
+  }
+
+ private:
+  struct Alarms {
+    uint32_t even, odd;
+  };
+
+  UBEP_FN int table(int start, int index) const { return int(tables_.get(start + index)); }
+
+  UBEP_FN Alarms read_alarms() {
+    const Strip alarms = context.alarms(context.window);
+    const Words even = worker.read(kAlarmStage, alarms.at(0), 1);
+    const Words odd = worker.read(kOddAlarmStage, alarms.at(1), 1);
+    worker.settle();
+    return {even.get(0), odd.get(0)};
+  }
+
+  // A peer that failed in the next call has done its part of this one, which may therefore finish. Each
+  // half has its own alarm so that such a later one cannot hide an earlier one.
+  UBEP_FN bool concerns(uint32_t alarm) const {
+    return alarm != 0 && alarm >> 16 != ((number_ + 1) & 0xFFFF);
+  }
+
+  UBEP_FN bool heed(const Alarms& alarms) {
+    const uint32_t current = half() == 0 ? alarms.even : alarms.odd;
+    const uint32_t other = half() == 0 ? alarms.odd : alarms.even;
+    const uint32_t alarm = concerns(other) ? other : current;
+    if (concerns(alarm)) report(int(((alarm & 0xFFFF) - 1) % uint32_t(plan.num_ranks)));
+    return failed_;
+  }
+
+  UBEP_FN void report(int finder) {
+    failed_ = true;
+    const Words fault = worker.read(kAlarmStage, context.faults(context.window).at(finder), kFaultWords);
+    worker.settle();
+    worker.draft(kFaultWords).fill(fault, kFaultWords);
+    worker.write(context.status, kFaultWords);
+    worker.drain();
+    worker.draft(1).set(0, 1);
+    worker.write(context.status + sizeof(ubep_fault), 1);
+  }
+
+  Words tables_{};
+  uint64_t number_ = 0;
+  int64_t stalled_at_ = 0;
+  uint32_t polls_ = 0;
+  int gone_ = -1;
+  bool stalled_ = false, failed_ = false;
+};
+
+}  // namespace ubep

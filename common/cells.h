@@ -1,0 +1,75 @@
+// Sending a row into a cell, and taking it out: the steps that dispatch and combine share.
+#pragma once
+
+#include "common/call.h"
+
+namespace ubep {
+
+// Sends the worker's current row, and its draft as the trailer.
+template <class Policy, class Worker>
+UBEP_FN void send_cell(Call<Worker>& call, const Cells& cells, int cell,
+                       const typename Worker::Words& trailer) {
+  const uint32_t seal = Policy::send(call.worker, cells.row_at(cell), cells.row, call.number());
+  if (cells.trailer.blocks == 0) return;
+  trailer.set(kTrailerSeal, seal);
+  if constexpr (Policy::kBarriers) {
+    call.worker.write(cells.trailer_at(cell) + cells.trailer.flag_bytes, cells.trailer.words());
+  } else {
+    call.worker.publish(cells.trailer_at(cell), cells.trailer, call.number());
+  }
+}
+
+// The cells that a worker is waiting for.
+template <class Policy, class Worker>
+class Batch {
+ public:
+  using Words = typename Worker::Words;
+
+  UBEP_FN Batch(Call<Worker>& call, const Cells& cells)
+      : call_(call), cells_(cells), list_(call.worker.scratch().from(kScratchBatch)) {}
+
+  UBEP_FN int size() const { return size_; }
+  UBEP_FN int cell(int index) const { return int(list_.get(index)); }
+  UBEP_FN void add(int cell) { list_.set(size_++, uint32_t(cell)); }
+
+  // Polls once. A bit for each cell whose row is complete, and now reads as it was sent.
+  UBEP_FN uint32_t poll() {
+    const Watch watch{call_.number(), Policy::marker(call_.number()), !Policy::kBarriers};
+    seen_ = call_.worker.poll_cells(cells_, list_, size_, watch);
+    if constexpr (Policy::kBarriers) return kNone >> (32 - size_);
+    uint32_t arrived = 0;
+    for (uint32_t sealed = seen_.sealed; sealed != 0; sealed &= sealed - 1) {
+      const int index = Worker::lowest_bit(sealed);
+      const uint32_t seal = cells_.trailer.blocks == 0 ? 0 : trailer(index).get(kTrailerSeal);
+      if (!Policy::arrived(int(seen_.matches.get(index)), cells_.row, seal)) continue;
+      Policy::restore(call_.worker, cells_.row_at(cell(index)), cells_.row, seal);
+      arrived |= 1u << index;
+    }
+    if (arrived != 0) call_.progress();
+    return arrived;
+  }
+
+  UBEP_FN Words trailer(int index) const { return seen_.trailers.row(index); }
+
+  UBEP_FN void remove(uint32_t indexes) {
+    int kept = 0;
+    for (int index = 0; index < size_; ++index) {
+      if ((indexes >> index & 1) == 0) list_.set(kept++, list_.get(index));
+    }
+    size_ = kept;
+  }
+
+ private:
+  Call<Worker>& call_;
+  const Cells& cells_;
+  Words list_;
+  Arrivals<Words> seen_{};
+  int size_ = 0;
+};
+
+template <class Policy, class Worker>
+UBEP_FN void rearm(Worker& worker, const Cells& cells, int cell) {
+  if constexpr (Policy::kRearms) worker.arm(cells.row_at(cell), cells.row, Policy::marker(0));
+}
+
+}  // namespace ubep

@@ -1,0 +1,141 @@
+// Combine. Every worker sends its share of the experts' rows home, then reduces its share of the tokens.
+// The worker that reduces a token owns all of that token's cells.
+#pragma once
+
+#include "common/cells.h"
+#include "common/metadata.h"
+
+namespace ubep {
+
+template <class Worker>
+UBEP_FN Range tokens_to_reduce(const Call<Worker>& call) {
+  // Counted from the other end, to spare the leader, who also waits for the headers.
+  return slice(call.num_tokens(), call.plan.num_workers, call.plan.num_workers - 1 - call.worker.index());
+}
+
+template <class Policy, class Worker>
+class Combine {
+ public:
+  using Words = typename Worker::Words;
+
+  UBEP_FN explicit Combine(Call<Worker>& call)
+      : call_(call),
+        worker_(call.worker),
+        plan_(call.plan),
+        mine_(call.context.combine_cells(call.context.window, call.half())) {}
+
+  UBEP_FN bool run() {
+    const Words head = worker_.read(kCallStage, call_.args.handle, kHandleRows + 1);
+    worker_.settle();
+    const uint64_t expected = signature(call_.args, get_pair(head, kHandleCall));
+    const uint32_t rows = head.get(kHandleRows);
+    if (rows > call_.args.num_rows) {
+      return call_.fail({UBEP_OVER_CAPACITY, UBEP_ROUTING, plan_.rank, rows, int64_t(call_.args.num_rows)});
+    }
+    num_rows_ = int(rows);
+    Table<Words> headers{};
+    if constexpr (Policy::kBarriers) {
+      if (!send_rows() || !call_.barrier(0)) return false;
+      send_combine_headers(call_, expected);
+      if (call_.leads() && !await_headers(call_, expected, headers)) return false;
+      if (!call_.barrier(1)) return false;
+    } else {
+      send_combine_headers(call_, expected);
+      if (!send_rows()) return false;
+      if (call_.leads() && !await_headers(call_, expected, headers)) return false;
+    }
+    return reduce_tokens();
+  }
+
+ private:
+  UBEP_FN bool bad_handle() { return call_.fail({UBEP_CORRUPT, UBEP_ROUTING, plan_.rank, 0, 0}); }
+
+  // Rows lie in runs by source. Dealing them out in turn gives each worker near and far ones alike, and
+  // each rank starts at another point so that they do not all write to the same peer at once.
+  UBEP_FN bool send_rows() {
+    const int start = int(int64_t(num_rows_) * plan_.rank / plan_.num_ranks);
+    Range listed{0, 0};
+    Words origins{};
+    for (int turn = worker_.index(); turn < num_rows_; turn += plan_.num_workers) {
+      const int row = turn < num_rows_ - start ? turn + start : turn - (num_rows_ - start);
+      if (row < listed.begin || row >= listed.end) {
+        listed = {row, row + lesser(kListWords, num_rows_ - row)};
+        origins = worker_.read(kListStage, call_.handle().origins(row), listed.end - row);
+        worker_.settle();
+      }
+      const uint32_t origin = origins.get(row - listed.begin);
+      const int rank = owner_of(origin), cell = position_of(origin);
+      if (rank == plan_.rank) continue;
+      if (rank >= plan_.num_ranks || cell >= call_.context.combine_half_cells()) return bad_handle();
+      const Cells theirs = call_.context.combine_cells(call_.window(rank), call_.half());
+      const Words trailer = worker_.draft(theirs.trailer.words());
+      worker_.load_token(call_.rows_of_x().at(row), UBEP_PLAIN);
+      send_cell<Policy>(call_, theirs, cell, trailer);
+    }
+    return true;
+  }
+
+  struct Slots {
+    Words experts, places, weights;
+
+    UBEP_FN Slots from(int slot) const { return {experts.from(slot), places.from(slot), weights.from(slot)}; }
+  };
+
+  UBEP_FN bool reduce_tokens() {
+    const Range tokens = tokens_to_reduce(call_);
+    const int per_list = kListWords / plan_.top_k;
+    for (int first = tokens.begin; first < tokens.end; first += per_list) {
+      const int count = lesser(per_list, tokens.end - first);
+      const int slot = first * plan_.top_k, words = count * plan_.top_k;
+      const Slots slots{worker_.read(kListStage, call_.handle().experts(slot), words),
+                        worker_.read(kPlaceStage, call_.handle().places(slot), words),
+                        worker_.read(kWeightStage, Strip{call_.args.weights, kWordBytes}.at(slot), words)};
+      worker_.settle();
+      for (int token = 0; token < count; ++token) {
+        if (!reduce(first + token, slots.from(token * plan_.top_k))) return false;
+      }
+    }
+    return true;
+  }
+
+  UBEP_FN bool reduce(int token, const Slots& slots) {
+    const Words scratch = worker_.scratch();
+    Terms<Words> terms{0,    0, scratch.from(kScratchRows), scratch.from(kScratchWeights), call_.rows_of_x(),
+                       mine_};
+    Batch<Policy, Worker> batch(call_, mine_);
+    const Range local = call_.experts(plan_.rank);
+    const int first_cell = token * plan_.top_k;
+    for (int slot = 0; slot < plan_.top_k; ++slot) {
+      const uint32_t expert = slots.experts.get(slot);
+      if (expert == kNone) continue;
+      if (expert >= uint32_t(plan_.num_experts)) return bad_handle();
+      const bool remote = int(expert) < local.begin || int(expert) >= local.end;
+      const uint32_t row = remote ? uint32_t(first_cell + slot) : slots.places.get(slot);
+      if (!remote && row >= uint32_t(num_rows_)) return bad_handle();
+      if (remote) batch.add(int(row));
+      if (remote) terms.remote |= 1u << terms.count;
+      terms.rows.set(terms.count, row);
+      terms.weights.set(terms.count++, slots.weights.get(slot));
+    }
+    while (!Policy::kBarriers && batch.size() > 0) {
+      const uint32_t arrived = batch.poll();
+      batch.remove(arrived);
+      if (arrived != 0) continue;
+      const int expert = int(slots.experts.get(batch.cell(0) - first_cell));
+      if (!call_.keep_waiting(UBEP_ROWS, call_.rank_of_expert(expert))) return false;
+    }
+    worker_.reduce(terms, Strip{call_.args.out, uint64_t(call_.layout.row_bytes)}.at(token));
+    for (uint32_t rest = terms.remote; rest != 0; rest &= rest - 1) {
+      rearm<Policy>(worker_, mine_, int(terms.rows.get(Worker::lowest_bit(rest))));
+    }
+    return true;
+  }
+
+  Call<Worker>& call_;
+  Worker& worker_;
+  const ubep_plan& plan_;
+  const Cells mine_;
+  int num_rows_ = 0;
+};
+
+}  // namespace ubep

@@ -1,0 +1,80 @@
+// The C interface, compiled into every back end's library.
+#include <exception>
+#include <string>
+
+#include "common/host/backend.h"
+#include "common/host/make_layout.h"
+
+struct ubep_buffer {
+  ubep::Context context;
+  std::unique_ptr<ubep::host::Backend> backend;
+};
+
+namespace {
+
+thread_local std::string last_error;
+
+template <class Body>
+int guarded(Body body) {
+  try {
+    body();
+    return 0;
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return UBEP_ERROR;
+  }
+}
+
+}  // namespace
+
+const char* ubep_error() { return last_error.c_str(); }
+
+int ubep_describe(int device, ubep_device* out) {
+  return guarded([&] { *out = ubep::host::describe(device); });
+}
+
+uint64_t ubep_window_bytes(const ubep_plan* plan) { return ubep::host::make_layout(*plan).window_bytes; }
+
+uint64_t ubep_handle_words(uint64_t num_slots, uint64_t num_rows) {
+  return ubep::kHandleArrays + 2 * num_slots + num_rows;
+}
+
+uint64_t ubep_handle_rows(const uint32_t* handle_on_host) { return handle_on_host[ubep::kHandleRows]; }
+
+int ubep_create(const ubep_plan* plan, const ubep_device* devices, int device, ubep_interrupt interrupt,
+                ubep_buffer** buffer, ubep_ticket* ticket) {
+  return guarded([&] {
+    auto made = std::make_unique<ubep_buffer>();
+    made->context.plan = *plan;
+    made->context.layout = ubep::host::make_layout(*plan);
+    const ubep::host::Setup setup{{devices, devices + plan->num_ranks}, device, interrupt};
+    made->backend = ubep::host::make_backend(made->context, setup);
+    *ticket = made->backend->share();
+    *buffer = made.release();
+  });
+}
+
+int ubep_connect(ubep_buffer* buffer, const ubep_tables* tables, const ubep_ticket* tickets) {
+  return guarded([&] {
+    const std::vector<ubep::Address> windows = buffer->backend->connect(tickets);
+    buffer->backend->prepare(ubep::host::pack_tables(buffer->context, *tables, windows));
+  });
+}
+
+int ubep_disconnect(ubep_buffer* buffer) {
+  return guarded([&] { buffer->backend->disconnect(); });
+}
+
+void ubep_destroy(ubep_buffer* buffer) { delete buffer; }
+
+int ubep_launch(ubep_buffer* buffer, const ubep_call* call, uint64_t stream) {
+  if (guarded([&] { buffer->backend->launch(*call, stream); })) return UBEP_ERROR;
+  return ubep_find_fault(buffer) ? UBEP_FAILED : 0;
+}
+
+const ubep_fault* ubep_find_fault(ubep_buffer* buffer) {
+  const uint32_t* status = buffer->backend->status();
+  // Pairs with the drain in Call::report.
+  if (__atomic_load_n(status + ubep::kFaultWords, __ATOMIC_ACQUIRE) == 0) return nullptr;
+  return reinterpret_cast<const ubep_fault*>(status);
+}

@@ -1,0 +1,102 @@
+// Sizes a buffer from its plan, and packs its tables. Host code.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "common/layout.h"
+
+namespace ubep::host {
+
+inline uint64_t align(uint64_t value, uint64_t unit) { return (value + unit - 1) / unit * unit; }
+
+inline Frame make_frame(int block_bytes, int flag_bytes, int bytes) {
+  const int payload = block_bytes - flag_bytes;
+  return {block_bytes, flag_bytes, std::max(1, (bytes + payload - 1) / payload), bytes};
+}
+
+inline uint64_t span(const Frame& frame) { return uint64_t(frame.blocks) * frame.block_bytes; }
+
+// Where blocks are not atomic, a note is one block whose flag is written last.
+inline Frame note_frame(const ubep_plan& plan, int words) {
+  const int bytes = words * kWordBytes;
+  const int block =
+      plan.atomic_blocks ? plan.block_bytes : int(align(plan.flag_bytes + bytes, plan.line_bytes));
+  return make_frame(block, plan.flag_bytes, bytes);
+}
+
+inline void frame_rows(const ubep_plan& plan, Layout& layout) {
+  layout.row_bytes = plan.hidden * (plan.dtype == UBEP_FP32 ? 4 : 2);
+  // An fp8 row's scales follow it; an int8 row's one scale is in the trailer.
+  const int fp8_bytes =
+      int(align(plan.hidden, kWordBytes) + align(plan.hidden, kFp8Channels) / kFp8Channels * 4);
+  const int bytes[] = {layout.row_bytes, plan.hidden, fp8_bytes};
+  layout.widest_format = fp8_bytes > layout.row_bytes ? UBEP_FP8 : UBEP_PLAIN;
+  // A row that is one block gives its flag a whole line, which keeps the payload aligned.
+  const int flag = plan.protocol != UBEP_TFF ? 0 : plan.block_bytes ? plan.flag_bytes : plan.line_bytes;
+  const int block =
+      plan.block_bytes ? plan.block_bytes : int(align(flag + bytes[layout.widest_format], plan.line_bytes));
+  for (int format : {UBEP_PLAIN, UBEP_INT8, UBEP_FP8})
+    layout.rows[format] = make_frame(block, flag, bytes[format]);
+}
+
+inline void frame_notes(const ubep_plan& plan, Layout& layout) {
+  constexpr int kFetchBytes = 2048;
+  layout.header_bitmap = kHeaderCounts + plan.max_local_experts;
+  layout.header = note_frame(plan, layout.header_bitmap + (plan.max_tokens + 31) / 32);
+  layout.headers_per_fetch = std::clamp(kFetchBytes / layout.header.bytes, 1, 32);
+  layout.trailer = note_frame(plan, kTrailerTargets + plan.top_k);
+  if (plan.protocol == UBEP_DC || plan.protocol == UBEP_SP) layout.seal = note_frame(plan, 1);
+  layout.sums_prefix = plan.num_ranks + 1;
+  layout.sums_note = note_frame(plan, layout.sums_prefix + plan.max_local_experts * plan.num_ranks + 1);
+  layout.flag = note_frame(plan, 0);
+}
+
+inline Layout make_layout(const ubep_plan& plan) {
+  Layout layout{};
+  frame_rows(plan, layout);
+  frame_notes(plan, layout);
+  const uint64_t line = plan.line_bytes, ranks = plan.num_ranks, tokens = plan.max_tokens;
+
+  layout.header_stride = span(layout.header);
+  layout.dispatch_stride = span(layout.trailer) + span(layout.rows[layout.widest_format]);
+  layout.combine_stride = span(layout.seal) + span(layout.rows[UBEP_PLAIN]);
+  layout.faults = 2 * line;
+  layout.headers = layout.faults + ranks * line;
+  layout.dispatch = layout.headers + 2 * ranks * layout.header_stride;
+  layout.combine = layout.dispatch + 2 * (ranks - 1) * tokens * layout.dispatch_stride;
+  layout.window_bytes = layout.combine + (ranks > 1 ? 2 * tokens * plan.top_k * layout.combine_stride : 0);
+
+  TableIndex& index = layout.index;
+  // The workers' vector units want the largest table at the aligned start.
+  index.key_of_expert = 0;
+  index.windows = plan.num_experts;
+  index.first_expert = index.windows + 2 * plan.num_ranks;
+  index.rank_of_key = index.first_expert + plan.num_ranks + 1;
+  index.words = index.rank_of_key + plan.num_ranks;
+
+  layout.barriers = plan.num_workers * line;
+  layout.sums = layout.barriers + 2 * plan.num_workers * line;
+  layout.tables = layout.sums + span(layout.sums_note);
+  layout.private_bytes = layout.tables + align(index.words * kWordBytes, line);
+  return layout;
+}
+
+inline std::vector<uint32_t> pack_tables(const Context& context, const ubep_tables& tables,
+                                         const std::vector<Address>& windows) {
+  const TableIndex& index = context.layout.index;
+  const int ranks = context.plan.num_ranks;
+  std::vector<uint32_t> words(index.words);
+  std::copy_n(tables.first_expert, ranks + 1, &words[index.first_expert]);
+  std::copy_n(tables.rank_of_key, ranks, &words[index.rank_of_key]);
+  for (int key = 0; key < ranks; ++key) {
+    const int rank = tables.rank_of_key[key];
+    std::fill(&words[index.key_of_expert + tables.first_expert[rank]],
+              &words[index.key_of_expert + tables.first_expert[rank + 1]], key);
+    words[index.windows + 2 * rank] = uint32_t(windows[rank]);
+    words[index.windows + 2 * rank + 1] = uint32_t(windows[rank] >> 32);
+  }
+  return words;
+}
+
+}  // namespace ubep::host

@@ -1,0 +1,137 @@
+// Where everything lies. common/host/make_layout.h fills in the sizes; every address comes from here.
+//
+//   window (peers write it)                            private memory (this rank's workers only)
+//   +----------+------------------------------+        +----------+---------------------------+
+//   | control  | alarm[half]                  |        | calls    | [worker] last call number |
+//   |          | fault[finder]                |        | barriers | [barrier][worker] flag    |
+//   |          | header[half][source]         |        | sums     | one note                  |
+//   | dispatch | [half][peer][token] cell     |        | tables   | the plan's, and the       |
+//   | combine  | [half][token][slot] cell     |        |          | address of each window    |
+//   +----------+------------------------------+        +----------+---------------------------+
+//
+// A cell is a trailer and then a row, each a run of blocks. The grid of blocks is the same in every
+// call and format, so a place that ever holds a flag never holds payload.
+#pragma once
+
+#include "common/base.h"
+
+namespace ubep {
+
+// How a payload is cut into blocks. A block's first 8 bytes are its marker. If `flag_bytes` is not 0,
+// the marker is a flag and the payload starts after `flag_bytes`; otherwise the marker is payload.
+// A note is a message of words whose frame has flags; it counts once they all equal the call number.
+struct Frame {
+  int32_t block_bytes, flag_bytes, blocks, bytes;
+
+  UBEP_FN int block_payload() const { return block_bytes - flag_bytes; }
+  UBEP_FN int words() const { return bytes / kWordBytes; }
+  UBEP_FN Frame first_words(int count) const {
+    return {block_bytes, flag_bytes, ceil_div(count * kWordBytes, block_payload()), count * kWordBytes};
+  }
+};
+
+// Equal things at equal distances.
+struct Strip {
+  Address first;
+  uint64_t stride;
+
+  UBEP_FN Address at(int index) const { return first + stride * uint64_t(index); }
+  UBEP_FN Strip from(int index) const { return {at(index), stride}; }
+};
+
+// Cells, and how to read them. A frame without blocks is not there.
+struct Cells {
+  Strip strip;
+  Frame trailer, row;
+
+  UBEP_FN Address trailer_at(int cell) const { return strip.at(cell); }
+  UBEP_FN Address row_at(int cell) const { return strip.at(cell) + trailer.blocks * trailer.block_bytes; }
+};
+
+// Words of a header. Combine sends the signature only. A bit for each token follows the counts.
+enum { kHeaderSignature = 0, kHeaderRows = 2, kHeaderCounts = 3 };
+
+// Words of a trailer. Combine sends the seal only, which is the policy's. Each set bit of the slot mask
+// has a target: pack(local expert, the row's ordinal among the sender's rows for that expert).
+enum { kTrailerSeal, kTrailerScale, kTrailerSlotMask, kTrailerTargets };
+
+// Words of a fault, as in ubep_fault. In the status, a non-zero word follows it.
+constexpr int kFaultWords = sizeof(ubep_fault) / kWordBytes;
+
+// A handle's words: the dispatch's call number, the rows it received, then three arrays.
+enum { kHandleCall = 0, kHandleRows = 2, kHandleArrays = 8 };
+struct Handle {
+  Address first;
+  int num_slots;
+
+  // Each slot's expert, or kNone.
+  UBEP_FN Address experts(int slot) const { return first + uint64_t(kHandleArrays + slot) * kWordBytes; }
+  // For a slot whose expert is local, its row in the dispatch's output.
+  UBEP_FN Address places(int slot) const { return experts(num_slots + slot); }
+  // For each row of that output, pack(source rank, slot).
+  UBEP_FN Address origins(int row) const { return experts(2 * num_slots) + uint64_t(row) * kWordBytes; }
+};
+
+// Where each table starts, in words.
+struct TableIndex {
+  int32_t windows, first_expert, rank_of_key, key_of_expert, words;
+};
+
+struct Layout {
+  uint64_t faults, headers, dispatch, combine, window_bytes;
+  uint64_t barriers, sums, tables, private_bytes;
+  uint64_t header_stride, dispatch_stride, combine_stride;
+  int32_t row_bytes;  // of a row that is not quantised
+  int32_t widest_format;
+  int32_t header_bitmap;
+  int32_t sums_prefix;  // the sums are the rows before each source, then prefix[local expert][source]
+  int32_t headers_per_fetch;
+  Frame rows[3];  // by format
+  Frame header, trailer, seal, sums_note, flag;
+  TableIndex index;
+};
+
+// What a kernel is given about its buffer.
+struct Context {
+  ubep_plan plan;
+  Layout layout;
+  Address window, private_memory;
+  Address status;  // a fault, where the host can read it without waiting for the device
+
+  UBEP_FN Strip alarms(Address base) const { return {base, uint64_t(plan.line_bytes)}; }
+  UBEP_FN Strip faults(Address base) const { return {base + layout.faults, uint64_t(plan.line_bytes)}; }
+
+  UBEP_FN Strip headers(Address base, int half) const {
+    return Strip{base + layout.headers, layout.header_stride}.from(half * plan.num_ranks);
+  }
+
+  // A rank's own rows skip its window, so the other ranks close the gap.
+  UBEP_FN int dispatch_cell(int source, int receiver, int token) const {
+    return (source > receiver ? source - 1 : source) * plan.max_tokens + token;
+  }
+  UBEP_FN int cell_source(int cell) const {
+    const int peer = cell / plan.max_tokens;
+    return peer >= plan.rank ? peer + 1 : peer;
+  }
+  UBEP_FN int cell_token(int cell) const { return cell % plan.max_tokens; }
+  UBEP_FN int dispatch_half_cells() const { return (plan.num_ranks - 1) * plan.max_tokens; }
+  UBEP_FN int combine_half_cells() const { return plan.num_ranks > 1 ? plan.max_tokens * plan.top_k : 0; }
+
+  UBEP_FN Cells dispatch_cells(Address base, int half, int format) const {
+    const Strip area{base + layout.dispatch, layout.dispatch_stride};
+    return {area.from(half * dispatch_half_cells()), layout.trailer, layout.rows[format]};
+  }
+  UBEP_FN Cells combine_cells(Address base, int half) const {
+    const Strip area{base + layout.combine, layout.combine_stride};
+    return {area.from(half * combine_half_cells()), layout.seal, layout.rows[UBEP_PLAIN]};
+  }
+
+  UBEP_FN Strip calls() const { return {private_memory, uint64_t(plan.line_bytes)}; }
+  UBEP_FN Strip barrier(int which) const {
+    return Strip{private_memory + layout.barriers, uint64_t(plan.line_bytes)}.from(which * plan.num_workers);
+  }
+  UBEP_FN Strip sums() const { return {private_memory + layout.sums, 0}; }
+  UBEP_FN Address tables() const { return private_memory + layout.tables; }
+};
+
+}  // namespace ubep

@@ -1,0 +1,126 @@
+// Headers and prefix sums.
+//
+// Every call sends every rank a header, and ends only when the leader has all of theirs. A peer's header
+// for call n + 1 leaves after its call n has ended, so by the time this rank starts call n + 2, every peer
+// has read and re-armed the half that it is about to write. Nothing else guards the reuse of a half.
+#pragma once
+
+#include "common/tokens.h"
+
+namespace ubep {
+
+UBEP_FN uint64_t signature(const ubep_call& args, uint64_t handle_call) {
+  return handle_call << 4 | args.format << 2 | args.operation;
+}
+
+template <class Worker>
+UBEP_FN void publish_header(Call<Worker>& call, int rank, const Frame& frame) {
+  const Strip headers = call.context.headers(call.window(rank), call.half());
+  call.worker.publish(headers.at(call.plan.rank), frame, call.number());
+}
+
+// Counts the rows for each destination in this worker's turn, farthest first, and sends its header.
+template <class Worker>
+UBEP_FN void send_dispatch_headers(Call<Worker>& call) {
+  using Words = typename Worker::Words;
+  const ubep_plan& plan = call.plan;
+  Worker& worker = call.worker;
+  for (int key = worker.index(); key < plan.num_ranks; key += plan.num_metadata) {
+    const int rank = call.rank_of_key(key);
+    const Range experts = call.experts(rank);
+    const Words bitmap = worker.select_tokens(key);
+    const Words counts = worker.count_experts(experts, call.num_tokens());
+    const Words header = worker.draft(call.layout.header.words());
+    set_pair(header, kHeaderSignature, signature(call.args, 0));
+    header.set(kHeaderRows,
+               rank == plan.rank ? 0 : uint32_t(Bits<Worker>(bitmap, call.num_tokens()).count()));
+    header.from(kHeaderCounts).fill(counts, experts.end - experts.begin);
+    // Stale bits after the last token do no harm: the receiver stops at the count of rows.
+    header.from(call.layout.header_bitmap).fill(bitmap, bitmap_words(call.num_tokens()));
+    publish_header(call, rank, call.layout.header);
+  }
+}
+
+template <class Worker>
+UBEP_FN void send_combine_headers(Call<Worker>& call, uint64_t expected) {
+  set_pair(call.worker.draft(2), kHeaderSignature, expected);
+  for (int key = call.worker.index(); key < call.plan.num_ranks; key += call.plan.num_workers) {
+    publish_header(call, call.rank_of_key(key), call.layout.header.first_words(2));
+  }
+}
+
+// Waits for every header and checks that all ranks are in the same call. A rank in dispatch may wait for
+// blocks that a rank in combine never sends, but then that one finds the mismatch.
+template <class Worker>
+UBEP_FN bool await_headers(Call<Worker>& call, uint64_t expected, Table<typename Worker::Words>& headers) {
+  const Layout& layout = call.layout;
+  const bool dispatch = call.args.operation == UBEP_DISPATCH;
+  const Frame needed = layout.header.first_words(dispatch ? layout.header_bitmap : 2);
+  const Strip strip = call.context.headers(call.context.window, call.half());
+  if (!call.await(strip, call.plan.num_ranks, dispatch ? layout.header : needed, UBEP_HEADERS)) return false;
+  headers = call.worker.fetch(kHeaderStage, strip, call.plan.num_ranks, needed);
+  call.worker.settle();
+  for (int rank = 0; rank < call.plan.num_ranks; ++rank) {
+    const uint64_t got = get_pair(headers.row(rank), kHeaderSignature);
+    if (got != expected)
+      return call.fail({UBEP_MISMATCH, UBEP_HEADERS, rank, int64_t(got), int64_t(expected)});
+  }
+  return true;
+}
+
+template <class Worker>
+UBEP_FN int num_local_experts(const Call<Worker>& call) {
+  const Range experts = call.experts(call.plan.rank);
+  return experts.end - experts.begin;
+}
+
+// The leader's part of a dispatch: turns the headers into the prefix sums that the other workers poll for.
+template <class Worker>
+UBEP_FN bool publish_sums(Call<Worker>& call) {
+  using Words = typename Worker::Words;
+  const ubep_plan& plan = call.plan;
+  Worker& worker = call.worker;
+  Table<Words> headers{};
+  if (!await_headers(call, signature(call.args, 0), headers)) return false;
+  for (int rank = 0; rank < plan.num_ranks; ++rank) {
+    if (headers.row(rank).get(kHeaderRows) > uint32_t(plan.max_tokens)) {
+      return call.fail({UBEP_CORRUPT, UBEP_HEADERS, rank, 0, 0});
+    }
+  }
+  const Words sums = worker.draft(call.layout.sums_note.words());
+  worker.prefix_sum(Table<Words>{headers.words.from(kHeaderRows), headers.pitch}, Shape{plan.num_ranks, 1},
+                    sums);
+  const uint64_t rows =
+      worker.prefix_sum(Table<Words>{headers.words.from(kHeaderCounts), headers.pitch},
+                        Shape{plan.num_ranks, num_local_experts(call)}, sums.from(call.layout.sums_prefix));
+  if (rows > call.args.num_rows) {
+    return call.fail({UBEP_OVER_CAPACITY, UBEP_SUMS, plan.rank, int64_t(rows), int64_t(call.args.num_rows)});
+  }
+  worker.publish(call.context.sums().first, call.layout.sums_note, call.number());
+  return true;
+}
+
+// The dispatch's counts, and the head of its handle.
+template <class Worker>
+UBEP_FN void write_counts(Call<Worker>& call, const typename Worker::Words& prefix) {
+  const int experts = num_local_experts(call), ranks = call.plan.num_ranks;
+  const typename Worker::Words counts = call.worker.draft(2 * experts);
+  for (int expert = 0; expert < experts; ++expert) {
+    set_pair(counts, 2 * expert, prefix.get((expert + 1) * ranks) - prefix.get(expert * ranks));
+  }
+  call.worker.write(call.args.counts, 2 * experts);
+  const typename Worker::Words head = call.worker.draft(kHandleRows + 1);
+  set_pair(head, kHandleCall, call.number());
+  head.set(kHandleRows, prefix.get(experts * ranks));
+  call.worker.write(call.args.handle, kHandleRows + 1);
+}
+
+template <class Worker>
+UBEP_FN void zero_counts(Call<Worker>& call) {
+  const int experts = num_local_experts(call);
+  const typename Worker::Words counts = call.worker.draft(2 * experts);
+  for (int expert = 0; expert < experts; ++expert) set_pair(counts, 2 * expert, 0);
+  call.worker.write(call.args.counts, 2 * experts);
+}
+
+}  // namespace ubep

@@ -1,0 +1,93 @@
+// How a receiver knows that a row has arrived. Each policy is exact for every payload.
+//
+// The sender calls `send` on its current row and puts the result, the seal, into the cell's trailer. The
+// cell's owner counts the row's markers that equal `marker` and asks `arrived`; then it calls `restore`,
+// reads the row, and re-arms the cell if `kRearms`.
+#pragma once
+
+#include "common/worker.h"
+
+namespace ubep {
+
+struct Policy {
+  static constexpr bool kBarriers = false;
+
+  template <class Worker>
+  static UBEP_FN void restore(Worker&, Address, const Frame&, uint32_t) {}
+};
+
+// Token-flag fusion: each block starts with the call number, which no earlier call can have left there.
+struct Tff : Policy {
+  static constexpr bool kRearms = false;
+
+  static UBEP_FN uint64_t marker(uint64_t call) { return call; }
+  static UBEP_FN bool arrived(int matches, const Frame& row, uint32_t) { return matches == row.blocks; }
+
+  template <class Worker>
+  static UBEP_FN uint32_t send(Worker& worker, Address address, const Frame& row, uint64_t call) {
+    worker.send_row(address, row, Stamp{call, call});
+    return 0;
+  }
+};
+
+// Data for checksum: markers start at zero and the seal counts the row's non-zero ones, so a missing block
+// lowers the count. A block whose marker is zero cannot show itself; it is drained ahead of the seal.
+struct Dc : Policy {
+  static constexpr bool kRearms = true;
+
+  static UBEP_FN uint64_t marker(uint64_t) { return 0; }
+  static UBEP_FN bool arrived(int zeros, const Frame& row, uint32_t checksum) {
+    return uint32_t(row.blocks - zeros) == checksum;
+  }
+
+  template <class Worker>
+  static UBEP_FN uint32_t send(Worker& worker, Address address, const Frame& row, uint64_t) {
+    const int zeros = worker.count_markers(row, 0);
+    worker.send_row(address, row, Stamp{0, 0});
+    if (zeros > 0) worker.drain();
+    return uint32_t(row.blocks - zeros);
+  }
+};
+
+// Sentinel polling: a block has arrived when its marker is no longer the sentinel. Markers that equal the
+// sentinel travel as a substitute that the row does not contain; the seal names it, or is 0.
+struct Sp : Policy {
+  static constexpr bool kRearms = true;
+  // NaNs in bf16, fp16 and fp32 alike, so real rows rarely need a substitute.
+  static constexpr uint64_t kSentinel = 0xFFE5FFC3FFA1FF87ull;
+
+  static UBEP_FN uint64_t marker(uint64_t) { return kSentinel; }
+  static UBEP_FN bool arrived(int sentinels, const Frame&, uint32_t) { return sentinels == 0; }
+
+  template <class Worker>
+  static UBEP_FN uint32_t send(Worker& worker, Address address, const Frame& row, uint64_t) {
+    uint32_t seal = 0;
+    // Ends because a row has fewer markers than there are seals.
+    while (worker.count_markers(row, kSentinel + seal) > 0) ++seal;
+    worker.send_row(address, row, Stamp{kSentinel, kSentinel + seal});
+    return seal;
+  }
+
+  template <class Worker>
+  static UBEP_FN void restore(Worker& worker, Address address, const Frame& row, uint32_t seal) {
+    if (seal != 0) worker.swap_markers(address, row, kSentinel + seal, kSentinel);
+  }
+};
+
+// Bulk-synchronous: rows are drained before the headers leave, so a header vouches for all of them. It
+// assumes nothing about how a link cuts up a write.
+struct Bsp : Policy {
+  static constexpr bool kBarriers = true;
+  static constexpr bool kRearms = false;
+
+  static UBEP_FN uint64_t marker(uint64_t) { return 0; }
+  static UBEP_FN bool arrived(int, const Frame&, uint32_t) { return true; }
+
+  template <class Worker>
+  static UBEP_FN uint32_t send(Worker& worker, Address address, const Frame& row, uint64_t) {
+    worker.send_row(address, row, Stamp{0, 0});
+    return 0;
+  }
+};
+
+}  // namespace ubep

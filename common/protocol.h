@@ -1,0 +1,54 @@
+// What one worker does in one launch. A back end's kernel is a worker and a call to `run`.
+#pragma once
+
+#include "common/combine.h"
+#include "common/dispatch.h"
+#include "common/policies.h"
+
+namespace ubep {
+
+// Runs once on zeroed memory, before any peer may write.
+template <class Policy, class Worker>
+UBEP_FN void prepare(Worker& worker, const Context& context) {
+  const ubep_plan& plan = context.plan;
+  set_pair(worker.draft(2), 0, plan.last_call);
+  worker.write(context.calls().at(worker.index()), 2);
+  if (Policy::marker(0) == 0) return;
+  const Cells dispatch = context.dispatch_cells(context.window, 0, context.layout.widest_format);
+  for (int cell = worker.index(); cell < 2 * context.dispatch_half_cells(); cell += plan.num_workers) {
+    rearm<Policy>(worker, dispatch, cell);
+  }
+  const Cells combine = context.combine_cells(context.window, 0);
+  for (int cell = worker.index(); cell < 2 * context.combine_half_cells(); cell += plan.num_workers) {
+    rearm<Policy>(worker, combine, cell);
+  }
+}
+
+// Graph replay runs no Python, so a failure must show in the results: zero counts, or rows of NaN.
+//
+// Other workers may still be writing good results. But each looks at the alarm after its last write has
+// drained, and the alarm was there before these writes, so a worker that overwrites them comes here too.
+template <class Worker>
+UBEP_FN void show_failure(Call<Worker>& call, bool began) {
+  if (call.args.operation == UBEP_DISPATCH) return zero_counts(call);
+  const Range tokens = began ? Range{0, call.num_tokens()} : tokens_to_reduce(call);
+  const Strip out{call.args.out, uint64_t(call.layout.row_bytes)};
+  call.worker.poison(out.at(tokens.begin), tokens.end - tokens.begin);
+}
+
+template <class Policy, class Worker>
+UBEP_FN void run(Worker& worker, const Context& context, const ubep_call& args) {
+  if (args.operation == UBEP_PREPARE) {
+    prepare<Policy>(worker, context);
+  } else {
+    Call<Worker> call(worker, context, args);
+    const bool began = call.begin();
+    if (began && args.operation == UBEP_DISPATCH) Dispatch<Policy, Worker>(call).run();
+    if (began && args.operation == UBEP_COMBINE) Combine<Policy, Worker>(call).run();
+    worker.drain();
+    if (call.has_failed()) show_failure(call, began);
+  }
+  worker.drain();
+}
+
+}  // namespace ubep

@@ -1,0 +1,157 @@
+// The contract between the protocol and a worker: a CPU thread, an AIV core or a GPU warp.
+//
+// A worker owns its staging memory and has the members below. No verb returns before its source may be
+// reused, but what it wrote may stay invisible, and land in any order, until `drain`.
+//
+// Staging
+//   Words                       a view of 32-bit words: get(i), set(i, value), from(i), fill(Words, count)
+//   scratch()                   kScratchWords for the protocol's own use
+//   read(stage, address, words) starts to read global memory; valid after `settle` until the stage is reused
+//   fetch(stage, strip, count, frame)  the same for notes that have been polled, without their flags
+//   settle()                    completes the reads and fetches
+//   draft(words)                a fresh message, which the next two verbs send, as often as asked
+//   write(address, words)       the draft's words as they are
+//   publish(address, frame, flag)  the draft as a note; no flag is ever seen before its block's payload
+//   drain()                     returns once everything written so far is visible to all
+//
+// Routing. A slot's key is its destination's place in the mapper's order. It has none if it is dead or
+// repeats a rank within its token.
+//   load_routing(call, keep)    one pass over the ids; returns the first slot with a bad id, or -1. If `keep`
+//                               is not 0, writes each slot's expert, or kNone, there
+//   count_below(pivots)         how many keys lie below each pivot
+//   select_tokens(key)          a bit for each token that has that key
+//   count_experts(experts, tokens)  the slots of each of these experts among the first `tokens` tokens;
+//                               the caller may change the result
+//   experts_of(token)           its top_k experts, or kNone
+//   prefix_sum(table, shape, out)  exclusive sums down each column in turn, then the total, which it returns
+//
+// Rows. The two loads make a row current; the three verbs after them use it.
+//   load_token(address, format) from a tensor, quantised as asked; returns the bits of an int8 row's scale
+//   load_cell(address, frame)   from this rank's window
+//   count_markers(frame, value) how many of the row's markers would equal the value
+//   send_row(address, frame, stamp)  into a cell; no marker is ever seen before the rest of its block
+//   place_row(call, places, count, scale)  into these rows of the dispatch's output, scales included
+//   reduce(terms, out)          the weighted sum that defines combine
+//   poison(address, rows)       rows of NaN
+//
+// Arrival
+//   poll_notes(strip, count, frame, flag)  how many notes in a row, from the first, have all their flags
+//   poll_cells(cells, list, count, watch)  looks at up to kMaxBatch cells; what it sees of a block's marker
+//                               holds for every later load of that block
+//   arm(address, frame, value)  sets every marker of a row that has been used
+//   swap_markers(address, frame, from, to)  in this rank's window, ahead of the loads that follow
+//
+// Waiting
+//   index()                     this worker's place in the launch
+//   clock()                     nanoseconds
+//   idle(peer, waited_ns)       rests; returns 0, or the kind of fault that makes waiting pointless
+//   kPollsPerCheck              polls between two looks at the alarm and the clock
+//   count_bits(word), lowest_bit(word)
+#pragma once
+
+#include "common/layout.h"
+
+namespace ubep {
+
+constexpr int kMaxBatch = 32;
+static_assert(UBEP_MAX_TOP_K <= kMaxBatch, "combine polls all the slots of a token at once");
+
+// Scratch words.
+enum {
+  kScratchBatch = 0,
+  kScratchRows = kScratchBatch + kMaxBatch,
+  kScratchWeights = kScratchRows + UBEP_MAX_TOP_K,
+  kScratchTrailer = kScratchWeights + UBEP_MAX_TOP_K,
+  kScratchWords = kScratchTrailer + kTrailerTargets + UBEP_MAX_TOP_K
+};
+
+// Staging areas for reads, by what they hold. A list has at most kListWords.
+enum Stage {
+  kCallStage,   // kFaultWords each, like the next two
+  kAlarmStage,  // the even half's
+  kOddAlarmStage,
+  kTableStage,
+  kHeaderStage,  // all headers, up to their counts
+  kSumsStage,
+  kBitmapStage,  // Layout::headers_per_fetch whole headers
+  kListStage,
+  kPlaceStage,   // a list
+  kWeightStage,  // a list
+  kNumStages
+};
+constexpr int kListWords = 256;
+
+template <class Words>
+struct Table {
+  Words words;
+  int pitch;
+
+  UBEP_FN Words row(int index) const { return words.from(index * pitch); }
+};
+
+struct Shape {
+  int rows, columns;
+};
+
+struct Three {
+  int first, second, third;
+
+  UBEP_FN int operator[](int index) const { return index == 0 ? first : index == 1 ? second : third; }
+};
+
+// What send_row does to the markers: a flag is set to `to`; a payload marker equal to `from` becomes `to`.
+struct Stamp {
+  uint64_t from, to;
+};
+
+// What poll_cells looks for. Without `markers` it only fetches the trailers.
+struct Watch {
+  uint64_t flag, marker;
+  bool markers;
+};
+
+template <class Words>
+struct Arrivals {
+  uint32_t sealed;        // a bit for each cell whose trailer has its flags, or that has no trailer
+  Words matches;          // for each sealed cell, the row's markers that equal Watch::marker
+  Table<Words> trailers;  // of the sealed cells
+};
+
+// The rows of one weighted sum, in order. Those with a bit in `remote` are cells, the others rows of `local`.
+template <class Words>
+struct Terms {
+  int count;
+  uint32_t remote;
+  Words rows, weights;
+  Strip local;
+  Cells cells;
+
+  UBEP_FN bool is_remote(int term) const { return (remote >> term & 1) != 0; }
+  UBEP_FN Address address(int term) const {
+    const int row = int(rows.get(term));
+    return is_remote(term) ? cells.row_at(row) : local.at(row);
+  }
+};
+
+UBEP_FN int largest_draft(const Context& context) {
+  const Layout& layout = context.layout;
+  const int notes = greater(layout.header.words(), greater(layout.sums_note.words(), layout.trailer.words()));
+  return greater(notes, greater(2 * context.plan.max_local_experts, kFaultWords));
+}
+
+// prefix_sum for a worker that has no faster way than one word at a time.
+template <class Words>
+UBEP_FN uint64_t serial_prefix_sum(const Table<Words>& table, Shape shape, const Words& out) {
+  uint64_t total = 0;
+  int next = 0;
+  for (int column = 0; column < shape.columns; ++column) {
+    for (int row = 0; row < shape.rows; ++row) {
+      out.set(next++, uint32_t(total));
+      total += table.words.get(row * table.pitch + column);
+    }
+  }
+  out.set(next, uint32_t(total));
+  return total;
+}
+
+}  // namespace ubep

@@ -1,0 +1,112 @@
+// The CPU back end: a launch runs the protocol on the calling thread and its crew, and returns when done.
+#include "common/host/backend.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <deque>
+
+#include "common/protocol.h"
+#include "cpu/crew.h"
+#include "cpu/worker.h"
+
+namespace ubep::cpu {
+namespace {
+
+constexpr int kMaxThreads = 256;
+
+const RowRoutines& best_routines() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return kAvx512Routines;
+  // Every processor with AVX2 has F16C.
+  if (__builtin_cpu_supports("avx2")) return kAvx2Routines;
+#endif
+  return kBaselineRoutines;
+}
+
+class Backend final : public host::Backend {
+ public:
+  Backend(Context& context, const host::Setup& setup)
+      : context_(context),
+        windows_(context.plan.rank, context.plan.num_ranks, context.layout.window_bytes),
+        private_memory_(context.layout.private_bytes / sizeof(Line)),
+        lookout_(windows_, setup.interrupt),
+        crew_(context.plan.num_workers, [this](int index) { work(workers_[index]); }) {
+    context.window = windows_.own();
+    context.private_memory = reinterpret_cast<Address>(private_memory_.data());
+    context.status = reinterpret_cast<Address>(status_.words);
+    for (int index = 0; index < context.plan.num_workers; ++index) {
+      workers_.emplace_back(context, index, best_routines(), lookout_);
+    }
+  }
+
+  ubep_ticket share() override { return windows_.share(); }
+  std::vector<Address> connect(const ubep_ticket* tickets) override { return windows_.connect(tickets); }
+  void disconnect() override { windows_.disconnect(); }
+  const uint32_t* status() const override { return status_.words; }
+
+  void prepare(const std::vector<uint32_t>& tables) override {
+    std::copy(tables.begin(), tables.end(), at<uint32_t>(context_.tables()));
+    ubep_call call{};
+    call.operation = UBEP_PREPARE;
+    launch(call, 0);
+  }
+
+  void launch(const ubep_call& call, uint64_t) override {
+    call_ = &call;
+    int64_t finished = 0;
+    crew_.run([&] {
+      if (finished == 0) finished = Worker::clock();
+      lookout_.idle(true, context_.plan.rank, Worker::clock() - finished);
+    });
+  }
+
+ private:
+  struct alignas(64) Line {
+    uint32_t words[16];
+  };
+  static_assert(sizeof(Line) >= host::kStatusBytes);
+
+  void work(Worker& worker) const {
+    worker.expect(*call_);
+    switch (context_.plan.protocol) {
+      case UBEP_TFF:
+        return run<Tff>(worker, context_, *call_);
+      case UBEP_DC:
+        return run<Dc>(worker, context_, *call_);
+      case UBEP_SP:
+        return run<Sp>(worker, context_, *call_);
+      default:
+        return run<Bsp>(worker, context_, *call_);
+    }
+  }
+
+  const Context& context_;
+  Windows windows_;
+  std::vector<Line> private_memory_;
+  Line status_{};
+  Lookout lookout_;
+  std::deque<Worker> workers_;
+  const ubep_call* call_ = nullptr;
+  Crew crew_;
+};
+
+}  // namespace
+}  // namespace ubep::cpu
+
+namespace ubep::host {
+
+ubep_device describe(int) {
+  ubep_device device{};
+  device.fabric = cpu::host_identity();
+  device.process = getpid();
+  device.num_workers = cpu::kMaxThreads;
+  std::snprintf(device.name, sizeof device.name, "CPU with %s", cpu::best_routines().name);
+  return device;
+}
+
+std::unique_ptr<Backend> make_backend(Context& context, const Setup& setup) {
+  return std::make_unique<cpu::Backend>(context, setup);
+}
+
+}  // namespace ubep::host

@@ -1,0 +1,92 @@
+// The routing verbs on a CPU. One scalar pass tallies everything, which costs little beside the rows.
+#pragma once
+
+#include <numeric>
+#include <vector>
+
+#include "common/tokens.h"
+#include "cpu/memory.h"
+
+namespace ubep::cpu {
+
+class Routing {
+ public:
+  explicit Routing(const Context& context)
+      : plan_(context.plan),
+        key_of_expert_(at<uint32_t>(context.tables()) + context.layout.index.key_of_expert),
+        experts_(size_t(plan_.max_tokens) * plan_.top_k),
+        bitmaps_(size_t(plan_.num_ranks) * bitmap_words(plan_.max_tokens)),
+        keys_below_(plan_.num_ranks + 1),
+        totals_(plan_.num_experts),
+        counts_(plan_.max_local_experts) {}
+
+  int load_routing(const ubep_call& call, Address keep) {
+    num_tokens_ = int(call.num_tokens);
+    const int bad = call.id_bytes == 4 ? tally<int32_t>(call) : tally<int64_t>(call);
+    if (keep != 0) std::copy_n(experts_.data(), num_tokens_ * plan_.top_k, at<uint32_t>(keep));
+    return bad;
+  }
+
+  Three count_below(const Three& pivots) const {
+    return {keys_below_[pivots.first], keys_below_[pivots.second], keys_below_[pivots.third]};
+  }
+
+  Words select_tokens(int key) { return {bitmaps_.data() + key * bitmap_words(num_tokens_)}; }
+
+  Words count_experts(Range experts, int tokens) {
+    const uint32_t count = uint32_t(experts.end - experts.begin);
+    if (tokens == num_tokens_) {
+      std::copy_n(totals_.data() + experts.begin, count, counts_.data());
+    } else {
+      std::fill_n(counts_.data(), count, 0);
+      for (int slot = 0; slot < tokens * plan_.top_k; ++slot) {
+        const uint32_t local = experts_[slot] - uint32_t(experts.begin);
+        if (local < count) ++counts_[local];
+      }
+    }
+    return {counts_.data()};
+  }
+
+  Words experts_of(int token) { return {experts_.data() + token * plan_.top_k}; }
+
+  static uint64_t prefix_sum(const Table<Words>& table, Shape shape, const Words& out) {
+    return serial_prefix_sum(table, shape, out);
+  }
+
+ private:
+  template <class Id>
+  int tally(const ubep_call& call) {
+    const Id* ids = at<Id>(call.expert_ids);
+    const uint8_t* mask = at<uint8_t>(call.mask);
+    const int words = bitmap_words(num_tokens_), top_k = plan_.top_k;
+    std::fill_n(bitmaps_.data(), plan_.num_ranks * words, 0);
+    std::fill(totals_.begin(), totals_.end(), 0);
+    for (int token = 0, slot = 0; token < num_tokens_; ++token) {
+      for (int k = 0; k < top_k; ++k, ++slot) {
+        const bool masked = call.mask_width != 0 && mask[call.mask_width == 1 ? token : slot] == 0;
+        const Id id = masked ? -1 : ids[slot];
+        if (id < -1 || id >= plan_.num_experts) return slot;
+        experts_[slot] = uint32_t(id);
+        if (id < 0) continue;
+        ++totals_[id];
+        bitmaps_[key_of_expert_[id] * words + token / 32] |= 1u << token % 32;
+      }
+    }
+    for (int key = 0; key < plan_.num_ranks; ++key) {
+      const uint32_t* bitmap = select_tokens(key).first;
+      keys_below_[key + 1] =
+          std::accumulate(bitmap, bitmap + words, keys_below_[key],
+                          [](int sum, uint32_t word) { return sum + __builtin_popcount(word); });
+    }
+    return -1;
+  }
+
+  const ubep_plan& plan_;
+  const uint32_t* key_of_expert_;
+  std::vector<uint32_t> experts_, bitmaps_;
+  std::vector<int> keys_below_;
+  std::vector<uint32_t> totals_, counts_;
+  int num_tokens_ = 0;
+};
+
+}  // namespace ubep::cpu

@@ -1,0 +1,145 @@
+// The row verbs on a CPU. A row is staged only to quantise it; otherwise it moves straight from where it
+// lies.
+#pragma once
+
+#include <cstring>
+#include <vector>
+
+#include "cpu/memory.h"
+#include "cpu/rows.h"
+
+namespace ubep::cpu {
+
+class RowMover {
+ public:
+  RowMover(const Context& context, const RowRoutines& routines)
+      : plan_(context.plan),
+        layout_(context.layout),
+        routines_(routines),
+        arithmetic_(routines.by_dtype[plan_.dtype]),
+        quantized_(ceil_div(layout_.rows[UBEP_FP8].bytes, sizeof(float))) {}
+
+  // Rows that will have left the cache by the time they are read are better streamed past it, which also
+  // saves reading the lines that they overwrite.
+  void expect(const ubep_call& call) {
+    const uint64_t bytes = call.num_tokens * plan_.top_k * layout_.rows[call.format].bytes;
+    static const uint64_t a = getenv("T_SEND") ? atol(getenv("T_SEND")) : 4 << 20;
+    static const uint64_t b = getenv("T_PLACE") ? atol(getenv("T_PLACE")) : 4 << 20;
+    stream_ = bytes >= a;
+    stream_place_ = bytes >= b;
+  }
+
+  uint32_t load_token(Address address, int format) {
+    const int bytes = layout_.rows[format].bytes;
+    row_frame_ = {bytes, 0, 1, bytes};
+    row_ = at(address);
+    if (format == UBEP_PLAIN) return 0;
+    char* staged = reinterpret_cast<char*>(quantized_.data());
+    uint32_t bits = 0;
+    if (format == UBEP_INT8) {
+      const float scale = arithmetic_.to_int8(row_, plan_.hidden, staged);
+      std::memcpy(&bits, &scale, sizeof bits);
+    } else {
+      arithmetic_.to_fp8(row_, plan_.hidden, staged, quantized_.data() + fp8_scales() / sizeof(float));
+    }
+    row_ = staged;
+    return bits;
+  }
+
+  void load_cell(Address address, const Frame& frame) {
+    row_ = at(address);
+    row_frame_ = frame;
+  }
+
+  int count_markers(const Frame& frame, uint64_t value) const {
+    int count = 0;
+    for (int block = 0; block < frame.blocks; ++block) count += marker(frame, block) == value;
+    return count;
+  }
+
+  void send_row(Address address, const Frame& frame, Stamp stamp) const {
+    const bool flagged = frame.flag_bytes != 0;
+    const int skip = flagged ? 0 : kMarkerBytes;
+    for (int block = 0; block < frame.blocks; ++block, address += frame.block_bytes) {
+      const int begin = block * frame.block_payload();
+      const int bytes = std::min(frame.block_payload(), frame.bytes - begin);
+      char* target = at(address) + frame.flag_bytes + skip;
+      if (bytes > skip) routines_.scatter(row_ + begin + skip, &target, 1, bytes - skip, stream_);
+      if (stream_) finish_streaming();
+      const uint64_t own = flagged ? stamp.from : marker(frame, block);
+      store_marker(address, own == stamp.from ? stamp.to : own);
+    }
+  }
+
+  void place_row(const ubep_call& call, const Words& places, int count, uint32_t scale) const {
+    const int bytes = call.format == UBEP_PLAIN ? layout_.row_bytes : plan_.hidden;
+    scatter(Range{0, bytes}, call.out, places, count);
+    if (call.format == UBEP_FP8) scatter(Range{fp8_scales(), row_frame_.bytes}, call.scales, places, count);
+    if (call.format != UBEP_INT8) return;
+    for (int place = 0; place < count; ++place) at<uint32_t>(call.scales)[places.get(place)] = scale;
+  }
+
+  void reduce(const Terms<Words>& terms, Address out) const {
+    const char* rows[UBEP_MAX_TOP_K];
+    float weights[UBEP_MAX_TOP_K];
+    std::memcpy(weights, terms.weights.first, terms.count * sizeof(float));
+    const Frame& frame = terms.cells.row;
+    // Blocks without flags are contiguous.
+    const int run = frame.flag_bytes == 0 ? frame.bytes : frame.block_payload();
+    for (int begin = 0, flags = frame.flag_bytes; begin < frame.bytes;
+         begin += run, flags += frame.flag_bytes) {
+      for (int term = 0; term < terms.count; ++term) {
+        rows[term] = at(terms.address(term)) + begin + (terms.is_remote(term) ? flags : 0);
+      }
+      const int elements = std::min(run, frame.bytes - begin) / (plan_.dtype == UBEP_FP32 ? 4 : 2);
+      arithmetic_.reduce(rows, weights, terms.count, elements, at(out) + begin);
+    }
+  }
+
+  // All ones is a NaN in every dtype.
+  void poison(Address address, int rows) const {
+    std::fill_n(at(address), size_t(rows) * layout_.row_bytes, -1);
+  }
+
+ private:
+  int fp8_scales() const { return round_up(plan_.hidden, kWordBytes); }
+
+  // Zeros follow a row that ends inside its last marker.
+  uint64_t marker(const Frame& frame, int block) const {
+    const int begin = block * frame.block_bytes;
+    uint64_t value = 0;
+    if (frame.bytes - begin >= kMarkerBytes) {
+      std::memcpy(&value, row_ + begin, kMarkerBytes);
+    } else {
+      std::memcpy(&value, row_ + begin, frame.bytes - begin);
+    }
+    return value;
+  }
+
+  // Copies these bytes of the current row's payload to each place in a tensor whose rows are as long.
+  void scatter(Range bytes, Address tensor, const Words& places, int count) const {
+    const Strip rows{tensor, uint64_t(bytes.end - bytes.begin)};
+    const int payload = row_frame_.flag_bytes == 0 ? row_frame_.bytes : row_frame_.block_payload();
+    char* targets[UBEP_MAX_TOP_K];
+    for (int begin = bytes.begin, end; begin < bytes.end; begin = end) {
+      const int blocks = begin / payload + 1;
+      end = std::min(bytes.end, blocks * payload);
+      for (int place = 0; place < count; ++place) {
+        targets[place] = at(rows.at(int(places.get(place)))) + (begin - bytes.begin);
+      }
+      routines_.scatter(row_ + begin + blocks * row_frame_.flag_bytes, targets, count, end - begin,
+                        stream_place_);
+    }
+  }
+
+  const ubep_plan& plan_;
+  const Layout& layout_;
+  const RowRoutines& routines_;
+  const Arithmetic& arithmetic_;
+  std::vector<float> quantized_;
+  const char* row_ = nullptr;
+  Frame row_frame_{};
+  bool stream_ = false, stream_place_ = false;
+};
+
+}  // namespace ubep::cpu

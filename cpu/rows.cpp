@@ -1,0 +1,165 @@
+// Copying, quantising and reducing rows. The build names the table that this file defines in UBEP_ROUTINES.
+// It needs -ffp-contract=off: a fused multiply-add would change the bits of a weighted sum.
+#include "cpu/rows.h"
+
+#include "cpu/vectors.h"
+
+namespace ubep::cpu {
+namespace {
+
+constexpr int kLineBytes = 64;
+constexpr int kFp8Channels = 128;
+
+// Streams whole cache lines only: a partial one would be read from memory after all.
+void stream_copy(char* target, const char* source, size_t bytes) {
+  const size_t to_line = -reinterpret_cast<uintptr_t>(target) % kLineBytes;
+  size_t at = to_line < bytes ? to_line : bytes;
+  if (at > 0) memcpy(target, source, at);
+  for (; at + kLineBytes <= bytes; at += kLineBytes) {
+    for (int part = 0; part < kLineBytes; part += kVectorBytes) {
+      stream(target + at + part, load<Bits>(source + at + part));
+    }
+  }
+  if (at < bytes) memcpy(target + at, source + at, bytes - at);
+}
+
+void scatter(const char* source, char* const* targets, int num_targets, size_t bytes, bool streaming) {
+  for (int target = 0; target < num_targets; ++target) {
+    if (streaming) {
+      stream_copy(targets[target], source, bytes);
+    } else {
+      memcpy(targets[target], source, bytes);
+    }
+  }
+}
+
+// The last `count` elements of a row, with zeros after them.
+template <class Dtype>
+Pair get_tail(const char* from, int count) {
+  char padded[kPairElements * Dtype::kBytes] = {};
+  memcpy(padded, from, count * Dtype::kBytes);
+  return Dtype::get(padded);
+}
+
+// Compared as integers, so that a NaN wins.
+template <class Dtype>
+float largest_magnitude(const char* row, int count) {
+  Ints first{}, second{};
+  const auto include = [&](Pair pair) {
+    const Ints a = Ints(pair.a) & 0x7FFFFFFF, b = Ints(pair.b) & 0x7FFFFFFF;
+    first = a > first ? a : first;
+    second = b > second ? b : second;
+  };
+  int at = 0;
+  for (; at + kPairElements <= count; at += kPairElements) include(Dtype::get(row + at * Dtype::kBytes));
+  if (at < count) include(get_tail<Dtype>(row + at * Dtype::kBytes, count - at));
+  first = second > first ? second : first;
+  int32_t largest = 0;
+  for (int lane = 0; lane < kLanes; ++lane) largest = first[lane] > largest ? first[lane] : largest;
+  return load<float>(reinterpret_cast<const char*>(&largest));
+}
+
+struct Int8 {
+  static constexpr float kLargest = 127.0f;
+  static float scale(float, float factor) { return 1.0f / factor; }
+  // Floats next to 1.5 * 2^23 are whole numbers, so the addition rounds and leaves the result in the low
+  // bits.
+  static Bits encode(Floats value) { return Bits(value + 0x1.8p23f); }
+};
+
+struct Fp8 {
+  static constexpr float kLargest = 448.0f;
+  static float scale(float largest, float) { return largest / kLargest; }
+  static Bits encode(Floats value) {
+    const Bits bits = Bits(value), magnitude = bits & 0x7FFFFFFFu;
+    // Floats next to 2^14 are 2^-9 apart, as e4m3's subnormals are.
+    const Bits subnormal = Bits(Floats(magnitude) + 0x1p14f);
+    const Bits normal = (magnitude + 0x7FFFFu + (magnitude >> 20 & 1u) - (120u << 23)) >> 20;
+    return (Ints(magnitude) < (121 << 23) ? subnormal : normal) | (bits >> 24 & 0x80u);
+  }
+};
+
+template <class Dtype, class Format>
+float quantize(const char* row, int count, char* out) {
+  const float largest = largest_magnitude<Dtype>(row, count);
+  if (!(largest >= 0x1p-100f && largest < __builtin_inff())) {
+    memset(out, 0, count);
+    return largest < 0x1p-100f ? 0.0f : largest;
+  }
+  const float factor = Format::kLargest / largest;
+  const auto put = [factor](char* to, Pair pair) {
+    Dtype::put_bytes(to, Format::encode(pair.a * factor), Format::encode(pair.b * factor));
+  };
+  int at = 0;
+  for (; at + kPairElements <= count; at += kPairElements)
+    put(out + at, Dtype::get(row + at * Dtype::kBytes));
+  if (at < count) {
+    char tail[kPairElements];
+    put(tail, get_tail<Dtype>(row + at * Dtype::kBytes, count - at));
+    memcpy(out + at, tail, count - at);
+  }
+  return Format::scale(largest, factor);
+}
+
+template <class Dtype>
+void to_fp8(const char* row, int count, char* out, float* scales) {
+  for (int at = 0; at < count; at += kFp8Channels) {
+    const int channels = count - at < kFp8Channels ? count - at : kFp8Channels;
+    *scales++ = quantize<Dtype, Fp8>(row + at * Dtype::kBytes, channels, out + at);
+  }
+}
+
+// Several pairs at once, because each sum is a chain of dependent additions.
+template <class Dtype, int kPairs, class Get>
+void sum_pairs(const float* weights, int terms, Get get, char* out) {
+  Pair sums[kPairs] = {};
+  for (int term = 0; term < terms; ++term) {
+    const float weight = weights[term];
+#pragma GCC unroll 4
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const Pair value = get(term, pair * kPairElements * Dtype::kBytes);
+      sums[pair].a += value.a * weight;
+      sums[pair].b += value.b * weight;
+    }
+  }
+#pragma GCC unroll 4
+  for (int pair = 0; pair < kPairs; ++pair)
+    Dtype::put(out + pair * kPairElements * Dtype::kBytes, sums[pair]);
+}
+
+template <class Dtype>
+void reduce(const char* const* rows, const float* weights, int terms, int count, char* out) {
+  constexpr int kPairBytes = kPairElements * Dtype::kBytes;
+  const int bytes = count * Dtype::kBytes;
+  int at = 0;
+  const auto whole = [&](int term, int offset) { return Dtype::get(rows[term] + at + offset); };
+  for (; at + 4 * kPairBytes <= bytes; at += 4 * kPairBytes)
+    sum_pairs<Dtype, 4>(weights, terms, whole, out + at);
+  for (; at + kPairBytes <= bytes; at += kPairBytes) sum_pairs<Dtype, 1>(weights, terms, whole, out + at);
+  if (at == bytes) return;
+  char tail[kPairBytes];
+  const auto rest = [&](int term, int) {
+    return get_tail<Dtype>(rows[term] + at, (bytes - at) / Dtype::kBytes);
+  };
+  sum_pairs<Dtype, 1>(weights, terms, rest, tail);
+  memcpy(out + at, tail, bytes - at);
+}
+
+template <class Dtype>
+constexpr Arithmetic kArithmetic{quantize<Dtype, Int8>, to_fp8<Dtype>, reduce<Dtype>};
+
+#if defined(__AVX512BW__)
+constexpr char kName[] = "AVX-512";
+#elif defined(__AVX2__)
+constexpr char kName[] = "AVX2";
+#elif defined(__aarch64__)
+constexpr char kName[] = "NEON";
+#else
+constexpr char kName[] = "SSE2";
+#endif
+
+}  // namespace
+
+const RowRoutines UBEP_ROUTINES{kName, scatter, {kArithmetic<Bf16>, kArithmetic<Fp16>, kArithmetic<Fp32>}};
+
+}  // namespace ubep::cpu

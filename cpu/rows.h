@@ -1,0 +1,26 @@
+// The CPU's work on whole rows. rows.cpp is compiled once for each instruction set.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace ubep::cpu {
+
+struct Arithmetic {
+  // Returns the scale.
+  float (*to_int8)(const char* row, int count, char* out);
+  void (*to_fp8)(const char* row, int count, char* out, float* scales);
+  void (*reduce)(const char* const* rows, const float* weights, int terms, int count, char* out);
+};
+
+struct RowRoutines {
+  const char* name;
+  // Copies to each target. With `stream` the stores may bypass the cache, and need a store fence.
+  void (*scatter)(const char* source, char* const* targets, int num_targets, size_t bytes, bool stream);
+  Arithmetic by_dtype[3];
+};
+
+// The baseline is SSE2 on x86-64 and NEON on aarch64.
+extern const RowRoutines kBaselineRoutines, kAvx2Routines, kAvx512Routines;
+
+}  // namespace ubep::cpu

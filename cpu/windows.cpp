@@ -1,0 +1,138 @@
+#include "cpu/windows.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+#include <string>
+#include <system_error>
+
+namespace ubep::cpu {
+namespace {
+
+struct Ticket {
+  int64_t process, descriptor;
+  uint64_t inode;
+};
+
+void check(bool ok, const std::string& what) {
+  if (!ok) throw std::system_error(errno, std::generic_category(), what);
+}
+
+uint64_t inode_of(int descriptor) {
+  struct stat status;
+  check(fstat(descriptor, &status) == 0, "cannot inspect a window");
+  return status.st_ino;
+}
+
+uint64_t available_bytes() {
+  std::ifstream meminfo("/proc/meminfo");
+  std::string field;
+  uint64_t kibibytes = 0;
+  while (meminfo >> field && field != "MemAvailable:") continue;
+  return meminfo >> kibibytes ? kibibytes * 1024 : UINT64_MAX;
+}
+
+std::string mebibytes(uint64_t bytes) { return std::to_string((bytes + (1 << 20) - 1) >> 20) + " MiB"; }
+
+// The owner holds this lock on its window. The kernel drops it when the owner dies or closes the window,
+// and a forked child does not inherit it.
+struct flock owner_lock() {
+  struct flock lock = {};
+  lock.l_type = F_WRLCK;
+  return lock;
+}
+
+}  // namespace
+
+uint64_t host_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat pids;
+  check(stat("/proc/self/ns/pid", &pids) == 0, "the CPU back end needs /proc");
+  return std::hash<std::string>()(boot + '/' + std::to_string(pids.st_ino) + '/' + std::to_string(getuid()));
+}
+
+struct Windows::Mapping {
+  int descriptor = -1;
+  void* first = MAP_FAILED;
+  uint64_t bytes = 0;
+
+  void map(uint64_t length) {
+    bytes = length;
+    // Populated now, so that no call pays for page faults.
+    first = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, descriptor, 0);
+    check(first != MAP_FAILED, "cannot map a window of " + mebibytes(bytes));
+  }
+
+  ~Mapping() {
+    if (first != MAP_FAILED) munmap(first, bytes);
+    if (descriptor >= 0) close(descriptor);
+  }
+};
+
+Windows::Windows(int rank, int num_ranks, uint64_t bytes) : rank_(rank), bytes_(bytes), mappings_(num_ranks) {
+  const std::string remedy = "; lower max_tokens or free some memory";
+  // Reserving more than there is would not fail: it would wake the out-of-memory killer.
+  if (const uint64_t available = available_bytes(); bytes > available / num_ranks) {
+    throw std::runtime_error(std::to_string(num_ranks) + " windows of " + mebibytes(bytes) + " exceed the " +
+                             mebibytes(available) + " that this host has available" + remedy);
+  }
+  Mapping& own = *(mappings_[rank] = std::make_unique<Mapping>());
+  own.descriptor = memfd_create("ubep-window", MFD_CLOEXEC);
+  check(own.descriptor >= 0 && fchmod(own.descriptor, 0600) == 0, "cannot create a window");
+  const struct flock lock = owner_lock();
+  check(fcntl(own.descriptor, F_SETLK, &lock) == 0, "cannot lock a window");
+  while ((errno = posix_fallocate(own.descriptor, 0, off_t(bytes))) == EINTR) continue;
+  check(errno == 0, "cannot reserve a window of " + mebibytes(bytes) + remedy);
+  own.map(bytes);
+}
+
+Windows::~Windows() = default;
+
+Address Windows::own() const { return reinterpret_cast<Address>(mappings_[rank_]->first); }
+
+ubep_ticket Windows::share() const {
+  const int descriptor = mappings_[rank_]->descriptor;
+  const Ticket ticket{getpid(), descriptor, inode_of(descriptor)};
+  ubep_ticket out{};
+  std::memcpy(out.bytes, &ticket, sizeof ticket);
+  return out;
+}
+
+std::vector<Address> Windows::connect(const ubep_ticket* tickets) {
+  std::vector<Address> windows;
+  for (size_t rank = 0; rank < mappings_.size(); ++rank) {
+    if (int(rank) != rank_) {
+      Ticket ticket;
+      std::memcpy(&ticket, tickets[rank].bytes, sizeof ticket);
+      const std::string path =
+          "/proc/" + std::to_string(ticket.process) + "/fd/" + std::to_string(ticket.descriptor);
+      const std::string problem = "cannot open the window of rank " + std::to_string(rank) + " at " + path;
+      Mapping& peer = *(mappings_[rank] = std::make_unique<Mapping>());
+      peer.descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
+      check(peer.descriptor >= 0, problem);
+      if (inode_of(peer.descriptor) != ticket.inode)
+        throw std::runtime_error(problem + ": that rank has closed it");
+      peer.map(bytes_);
+    }
+    windows.push_back(reinterpret_cast<Address>(mappings_[rank]->first));
+  }
+  return windows;
+}
+
+void Windows::disconnect() {
+  for (size_t rank = 0; rank < mappings_.size(); ++rank) {
+    if (int(rank) != rank_) mappings_[rank].reset();
+  }
+}
+
+bool Windows::is_gone(int rank) const {
+  struct flock lock = owner_lock();
+  return rank != rank_ && fcntl(mappings_[rank]->descriptor, F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
+}
+
+}  // namespace ubep::cpu

@@ -1,0 +1,39 @@
+// Windows in memory that the processes of one host share.
+//
+// A window is an anonymous file that peers open through /proc. It has no name to leak or to guess, only its
+// owner's user can open it, it does not count against /dev/shm, and it goes when the last mapping does.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "common/layout.h"
+
+namespace ubep::cpu {
+
+// Equal in all processes that can open each other's windows.
+uint64_t host_identity();
+
+class Windows {
+ public:
+  // Makes this rank's window, zeroed, with all of its pages reserved.
+  Windows(int rank, int num_ranks, uint64_t bytes);
+  ~Windows();
+
+  Address own() const;
+  ubep_ticket share() const;
+  std::vector<Address> connect(const ubep_ticket* tickets);
+  void disconnect();
+
+  // Whether that rank has exited or closed its buffer.
+  bool is_gone(int rank) const;
+
+ private:
+  struct Mapping;
+
+  const int rank_;
+  const uint64_t bytes_;
+  std::vector<std::unique_ptr<Mapping>> mappings_;
+};
+
+}  // namespace ubep::cpu

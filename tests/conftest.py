@@ -1,0 +1,54 @@
+"""A test marked `ranks(2, 3)` that takes `group` runs on every rank of a group of each of those sizes."""
+
+import inspect
+import os
+
+import pytest
+from ranks import LocalRanks
+
+BACKENDS = ["cpu"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", help="run the suite on this back end only")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ranks(*sizes): run on every rank of a group of each size")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", metafunc.config.getoption("backend") or BACKENDS)
+    if marker := metafunc.definition.get_closest_marker("ranks"):
+        metafunc.parametrize("group", marker.args, ids=lambda size: f"{size}ranks", indirect=True)
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    pool = LocalRanks(tmp_path_factory)
+    yield pool
+    pool.stop()
+
+
+@pytest.fixture
+def group(request, ranks):
+    """Here it stands for the groups that the ranks put in its place."""
+    return ranks, request.param
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    if not pyfuncitem.get_closest_marker("ranks"):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    pool, size = arguments.pop("group")
+    pool.run(size, pyfuncitem.obj, **arguments)
+    return True
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI must run every test: {report.longrepr}"
+    return report

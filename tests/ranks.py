@@ -1,0 +1,89 @@
+"""Runs a function on several real processes at once, each with its group."""
+
+import multiprocessing
+import multiprocessing.connection
+import time
+import traceback
+import warnings
+
+import torch
+import torch.distributed as dist
+
+import ubep
+
+POOL_SIZE = 5
+DEADLINE = 240
+
+
+def attempt(function, group, arguments):
+    try:
+        with warnings.catch_warnings():
+            return None, function(group=group, **arguments)
+    except BaseException:
+        return f"rank {group.rank} of {group.size}:\n{traceback.format_exc()}", None
+
+
+def serve(rank, size, store_path, connection):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.FileStore(store_path, size), rank=rank, world_size=size)
+    process_groups = {count: dist.new_group(range(count)) for count in range(1, size + 1)}
+    groups = {count: ubep.init(each) for count, each in process_groups.items() if rank < count}
+    while job := connection.recv():
+        count, function, arguments = job
+        connection.send(attempt(function, groups[count], arguments))
+    dist.destroy_process_group()
+
+
+class LocalRanks:
+    """Processes that live as long as the tests pass, since each costs seconds to start."""
+
+    def __init__(self, folders, size=POOL_SIZE):
+        self.size, self.folders = size, folders
+        self.processes, self.connections = [], []
+
+    def start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["ubep", "pytest"])
+        store_path = str(self.folders.mktemp("ranks") / "store")
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=serve, args=(rank, self.size, store_path, theirs))
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.connections.append(ours)
+
+    def run(self, count, function, **arguments):
+        """Return each rank's result, or fail with the traceback of each that raised."""
+        if not self.processes:
+            self.start()
+        try:
+            for connection in self.connections[:count]:
+                connection.send((count, function, arguments))
+            return self.collect(self.connections[:count])
+        except BaseException:
+            # The others may be waiting for the rank that failed.
+            self.stop()
+            raise
+
+    def collect(self, connections):
+        results, errors = {}, []
+        deadline = time.monotonic() + DEADLINE
+        while waiting := [each for each in connections if each not in results]:
+            ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+            if not ready:
+                errors.append(f"ranks {[connections.index(each) for each in waiting]} did not finish")
+                break
+            for connection in ready:
+                error, results[connection] = connection.recv()
+                if error:
+                    errors.append(error)
+                    deadline = min(deadline, time.monotonic() + 1)
+        assert not errors, "\n".join(errors)
+        return [results[each] for each in connections]
+
+    def stop(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.connections = [], []

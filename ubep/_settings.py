@@ -1,0 +1,109 @@
+"""A buffer's settings, checked."""
+
+import dataclasses
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ubep._checks import one_of, whole_number
+from ubep._version import __version__
+from ubep.backends._abi import DTYPES, constants
+from ubep.backends._library import BACKENDS
+from ubep.scheduler._mapper import MAPPERS
+from ubep.scheduler._plan import PROTOCOLS, Shapes
+from ubep.scheduler._topology import Topology, num_ranks
+
+# Twice this many nanoseconds still fit in 63 bits.
+_LONGEST_TIMEOUT = 1e9
+# A place in the output is a 32-bit integer.
+_MOST_ROWS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    shapes: Shapes
+    device: torch.device
+    backend: str
+    protocol: str
+    mapper: str
+    topology: Topology | None
+    timeout: float
+    workers: int | None
+    capacity: int
+
+    def shared(self) -> dict[str, object]:
+        """What all ranks must agree on."""
+        return {
+            "version": __version__,
+            **dataclasses.asdict(self.shapes),
+            "device": self.device.type,
+            "backend": self.backend,
+            "protocol": self.protocol,
+            "topology": self.topology,
+        }
+
+
+def check_shapes(
+    ranks: int, num_experts: Any, hidden: Any, top_k: Any, max_tokens: Any, dtype: Any
+) -> Shapes:
+    whole_number("group.size", ranks, most=constants.UBEP_MAX_RANKS)
+    num_experts = whole_number("num_experts", num_experts, most=constants.UBEP_MAX_EXPERTS)
+    if num_experts % ranks:
+        below = num_experts // ranks * ranks
+        nearest = " or ".join(str(count) for count in (below, below + ranks) if count)
+        raise ValueError(f"num_experts={num_experts} does not divide among {ranks} ranks; use {nearest}")
+    return Shapes(
+        num_experts=num_experts,
+        hidden=whole_number("hidden", hidden, most=constants.UBEP_MAX_HIDDEN),
+        top_k=whole_number("top_k", top_k, most=constants.UBEP_MAX_TOP_K),
+        max_tokens=whole_number("max_tokens", max_tokens, most=constants.UBEP_MAX_TOKENS),
+        dtype=one_of("dtype", dtype, DTYPES),
+    )
+
+
+def check_settings(ranks: int, shapes: Shapes, **given: Any) -> Settings:
+    workers, capacity = given["workers"], given["capacity"]
+    if capacity is None:
+        capacity = ranks * shapes.max_tokens * min(shapes.top_k, shapes.num_experts // ranks)
+    return Settings(
+        shapes=shapes,
+        device=_device(given["device"], given["backend"]),
+        backend=given["backend"],
+        protocol=one_of("protocol", given["protocol"], ("auto", *PROTOCOLS)),
+        mapper=one_of("mapper", given["mapper"], MAPPERS),
+        topology=_topology(given["topology"], ranks),
+        timeout=_timeout(given["timeout"]),
+        workers=None if workers is None else whole_number("workers", workers),
+        capacity=whole_number("capacity", capacity, most=_MOST_ROWS),
+    )
+
+
+def _device(given: Any, backend: str) -> torch.device:
+    one_of("backend", backend, ("auto", *BACKENDS))
+    served = {each.device_type for each in BACKENDS.values() if backend in ("auto", each.name)}
+    if str(given).partition(":")[0] not in served:
+        choices = " or ".join(map(repr, sorted(served)))
+        raise ValueError(f"backend={backend!r} does not serve device={given!r}; use device={choices}")
+    return torch.empty(0, device=given).device
+
+
+def _topology(given: Any, ranks: int) -> Topology | None:
+    if given is None:
+        return None
+    if not isinstance(given, Topology):
+        raise TypeError(f"topology={given!r} must be a ubep.Topology, or None to detect it")
+    if num_ranks(given) != ranks:
+        raise ValueError(
+            f"topology has {num_ranks(given)} ranks but the group has {ranks}; describe the group"
+        )
+    return given
+
+
+def _timeout(given: Any) -> float:
+    if isinstance(given, bool) or not isinstance(given, numbers.Real):
+        raise TypeError(f"timeout={given!r} must be a number of seconds")
+    if not 0 < float(given) <= _LONGEST_TIMEOUT:
+        raise ValueError(f"timeout={given!r} must be above 0 and at most {_LONGEST_TIMEOUT:g} seconds")
+    return float(given)

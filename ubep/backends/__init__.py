@@ -1,0 +1,1 @@
+"""The native libraries and their one binding. Nothing here is public."""

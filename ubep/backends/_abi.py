@@ -1,0 +1,57 @@
+"""The C interface that all native libraries share, and a plan in its terms."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+import cffi
+import torch
+
+from ubep.scheduler._plan import Plan
+
+FOLDER = Path(__file__).parent
+
+
+def _declarations() -> str:
+    header = (FOLDER / "abi.h").read_text()
+    return re.sub(r"#ifdef __cplusplus.*?#endif|#[^\n]*", "", header, flags=re.DOTALL)
+
+
+ffi: Any = cffi.FFI()
+ffi.cdef(_declarations())
+# The enums need no library.
+constants: Any = ffi.dlopen(None)
+
+DTYPES = {
+    torch.bfloat16: constants.UBEP_BF16,
+    torch.float16: constants.UBEP_FP16,
+    torch.float32: constants.UBEP_FP32,
+}
+FORMATS = {None: constants.UBEP_PLAIN, "int8": constants.UBEP_INT8, "fp8": constants.UBEP_FP8}
+
+
+def native_plan(plan: Plan) -> Any:
+    shapes, ends = plan.shapes, plan.segment_ends
+    fields = {
+        "rank": plan.rank,
+        "num_ranks": plan.num_ranks,
+        "num_experts": shapes.num_experts,
+        "max_local_experts": max(end - begin for begin, end in itertools.pairwise(plan.first_expert)),
+        "hidden": shapes.hidden,
+        "top_k": shapes.top_k,
+        "max_tokens": shapes.max_tokens,
+        "dtype": DTYPES[shapes.dtype],
+        "protocol": getattr(constants, f"UBEP_{plan.protocol.upper()}"),
+        "line_bytes": plan.line_bytes,
+        "flag_bytes": plan.flag_bytes,
+        "block_bytes": plan.block_bytes,
+        "atomic_blocks": plan.atomic_blocks,
+        "num_workers": plan.num_workers,
+        "num_metadata": plan.roles.num_metadata,
+        "first_sender": plan.roles.first_sender,
+        "segment_ends": ends + ends[-1:] * (constants.UBEP_MAX_SEGMENTS - len(ends)),
+        "timeout_ns": round(plan.timeout * 1e9),
+        "last_call": plan.last_call,
+    }
+    return ffi.new("ubep_plan*", fields)

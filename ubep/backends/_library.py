@@ -1,0 +1,63 @@
+"""Finding and loading a back end's library, and asking it about a device."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ubep.backends._abi import FOLDER, ffi
+from ubep.scheduler._devices import PROFILES, Profile
+from ubep.scheduler._topology import Location
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device_type: str  # of its tensors
+    profile: Profile
+    needs: str  # to be built
+
+
+BACKENDS = {
+    "cpu": Backend("cpu", "cpu", PROFILES["cpu"], "Linux and a C++17 compiler"),
+}
+
+
+class Device(NamedTuple):
+    """A ubep_device that can travel between ranks."""
+
+    fabric: int
+    server: int
+    package: int
+    die: int
+    process: int
+    num_workers: int
+    name: bytes
+
+    @property
+    def location(self) -> Location:
+        return Location(self.fabric, self.server, self.package)
+
+
+@functools.cache
+def load(backend: Backend) -> Any:
+    path = FOLDER / f"libubep_{backend.name.replace('-', '_')}.so"
+    if not path.exists():
+        raise RuntimeError(
+            f"the {backend.name} back end is not built; it needs {backend.needs}, and ubep installed again"
+        )
+    return ffi.dlopen(str(path))
+
+
+def check(library: Any, status: int) -> None:
+    if status != 0:
+        raise RuntimeError(ffi.string(library.ubep_error()).decode())
+
+
+def describe(backend: Backend, device: torch.device) -> Device:
+    library = load(backend)
+    found = ffi.new("ubep_device*")
+    check(library, library.ubep_describe(device.index or 0, found))
+    numbers = {field: getattr(found, field) for field in Device._fields[:-1]}
+    return Device(**numbers, name=ffi.string(found.name))

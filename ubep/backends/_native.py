@@ -1,0 +1,170 @@
+"""One buffer in a native library: its set-up, its launches and its teardown."""
+
+import os
+import threading
+import weakref
+from types import TracebackType
+from typing import Any, NoReturn
+
+import torch
+
+from ubep._errors import CommError
+from ubep._group import Group
+from ubep._together import on_every_rank
+from ubep.backends._abi import FORMATS, constants, ffi, native_plan
+from ubep.backends._faults import explain
+from ubep.backends._library import Backend, Device, check, load
+from ubep.backends._outputs import Outputs
+from ubep.scheduler._plan import Plan
+
+_DISPATCH, _COMBINE = constants.UBEP_DISPATCH, constants.UBEP_COMBINE
+_CALL = ffi.typeof("ubep_call*")
+_signal = threading.local()
+
+
+def _keep_exception(_: type[BaseException], error: BaseException, __: TracebackType | None) -> None:
+    _signal.error = error
+
+
+@ffi.callback("ubep_interrupt", error=1, onerror=_keep_exception)  # type: ignore[untyped-decorator]
+def _run_signal_handlers() -> int:
+    """Entering any Python function runs the pending handlers; if one raises, the call is abandoned."""
+    return 0
+
+
+class NativeEngine:
+    """Launches calls whose arguments `Buffer` has checked. Making one is collective."""
+
+    def __init__(
+        self, group: Group, backend: Backend, device: torch.device, devices: list[Device], plan: Plan
+    ) -> None:
+        self.backend, self.device, self.plan = backend, device, plan
+        self._library = library = load(backend)
+        self._launch = library.ubep_launch
+        self._outputs = Outputs(plan, device, library.ubep_handle_words(0, 0))
+        self._lock = threading.Lock()
+        self._refusal: Exception | None = None
+        self._finalizer: weakref.finalize[Any, Any] | None = None
+        self.window_bytes: int = library.ubep_window_bytes(native_plan(plan))
+        try:
+            tickets = on_every_rank(group, plan.timeout, lambda: self._create(devices))
+            # Its exchange is also the barrier after which peers may write.
+            on_every_rank(group, plan.timeout, lambda: self._connect(tickets))
+        except BaseException:
+            self.close()
+            raise
+        _live.add(self)
+
+    def _create(self, devices: list[Device]) -> bytes:
+        made, ticket = ffi.new("ubep_buffer**"), ffi.new("ubep_ticket*")
+        index = self.device.index or 0
+        status = self._library.ubep_create(
+            native_plan(self.plan), devices, index, _run_signal_handlers, made, ticket
+        )
+        check(self._library, status)
+        self._buffer = made[0]
+        self._finalizer = weakref.finalize(self, self._library.ubep_destroy, self._buffer)
+        # At exit a daemon thread may still be inside a call, and the system frees everything anyway.
+        self._finalizer.atexit = False
+        return bytes(ffi.buffer(ticket))
+
+    def _connect(self, tickets: list[bytes]) -> None:
+        arrays = [ffi.new("int32_t[]", table) for table in (self.plan.first_expert, self.plan.rank_of_key)]
+        packed = ffi.from_buffer("ubep_ticket[]", b"".join(tickets))
+        check(
+            self._library, self._library.ubep_connect(self._buffer, ffi.new("ubep_tables*", arrays), packed)
+        )
+
+    def dispatch(
+        self,
+        x: torch.Tensor,
+        expert_ids: torch.Tensor,
+        mask: torch.Tensor | None,
+        quant: str | None,
+        capacity: int,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor]:
+        """Return the rows, counts, scales and routing."""
+        tokens, top_k = expert_ids.shape
+        outputs = rows, counts, scales, routing = self._outputs.for_dispatch(tokens, capacity, quant)
+        # In the order of ubep_call's fields.
+        self._run((
+            _DISPATCH, tokens, capacity,
+            x.data_ptr(), rows.data_ptr(), routing.data_ptr(), 0,
+            expert_ids.data_ptr(), expert_ids.element_size(),
+            *((0, 0) if mask is None else (mask.data_ptr(), 1 if mask.dim() == 1 else top_k)),
+            FORMATS[quant], 0 if scales is None else scales.data_ptr(), counts.data_ptr(),
+        ))  # fmt: skip
+        return outputs
+
+    def combine(
+        self, x: torch.Tensor, routing: torch.Tensor, weights: torch.Tensor, tokens: int, rows: int
+    ) -> torch.Tensor:
+        out = self._outputs.for_combine(tokens)
+        self._run(
+            (_COMBINE, tokens, rows, x.data_ptr(), out.data_ptr(), routing.data_ptr(), weights.data_ptr())
+        )
+        return out
+
+    def rows_received(self, routing: torch.Tensor) -> int | None:
+        """None where the host would have to wait for the device to know."""
+        if not routing.is_cpu:
+            return None
+        return int(self._library.ubep_handle_rows(ffi.cast("uint32_t*", routing.data_ptr())))
+
+    def _run(self, call: tuple[int, ...]) -> None:
+        if not self._lock.acquire(False):
+            raise RuntimeError("another thread is in a call on this buffer; give each thread its own buffer")
+        try:
+            if self._refusal is not None:
+                self._refuse()
+            status = self._launch(self._buffer, ffi.new(_CALL, call), 0)
+            if status == constants.UBEP_FAILED:
+                self._raise_any_fault()
+            check(self._library, status)
+        finally:
+            self._lock.release()
+
+    def _refuse(self) -> NoReturn:
+        assert self._refusal is not None
+        raise type(self._refusal)(*self._refusal.args)
+
+    def _raise_any_fault(self) -> None:
+        fault = self._library.ubep_find_fault(self._buffer)
+        if fault != ffi.NULL:
+            self._refusal = CommError(explain(fault, self.plan))
+            if "error" in vars(_signal):
+                raise vars(_signal).pop("error")
+            self._refuse()
+
+    def synchronize(self) -> None:
+        with self._lock:
+            if self._refusal is not None:
+                self._refuse()
+            self._raise_any_fault()
+
+    def close(self) -> None:
+        with self._lock:
+            self._refusal = ValueError("this buffer is closed; make a new one")
+            self._outputs.release()
+            if self._finalizer is not None:
+                self._finalizer()
+
+    def _disown(self) -> None:
+        """The child shares the parent's windows but not its threads, so it must neither call nor destroy."""
+        self._lock = threading.Lock()
+        self._refusal = RuntimeError(
+            "this buffer belongs to the process that forked this one; make a new one"
+        )
+        if self._finalizer is not None:
+            self._finalizer.detach()
+
+
+_live: weakref.WeakSet[NativeEngine] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    for engine in _live:
+        engine._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

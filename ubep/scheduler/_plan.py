@@ -1,0 +1,88 @@
+"""One rank's plan for a buffer: plain data, which reads no tensor and which every back end obeys."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ubep.scheduler._devices import Profile
+from ubep.scheduler._mapper import map_destinations
+from ubep.scheduler._roles import Load, Roles, split_roles
+from ubep.scheduler._topology import Topology, num_ranks
+
+PROTOCOLS = ("tff", "dc", "sp", "bsp")
+
+
+@dataclass(frozen=True)
+class Shapes:
+    num_experts: int
+    hidden: int
+    top_k: int
+    max_tokens: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Choices:
+    protocol: str
+    mapper: str
+    workers: int
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    """common/abi.h says what each field means."""
+
+    rank: int
+    shapes: Shapes
+    protocol: str
+    line_bytes: int
+    flag_bytes: int
+    block_bytes: int
+    atomic_blocks: bool
+    num_workers: int
+    roles: Roles
+    first_expert: tuple[int, ...]
+    rank_of_key: tuple[int, ...]
+    segment_ends: tuple[int, ...]
+    timeout: float
+    last_call: int = 0
+
+    @property
+    def num_ranks(self) -> int:
+        return len(self.rank_of_key)
+
+    @property
+    def num_local_experts(self) -> int:
+        return self.first_expert[self.rank + 1] - self.first_expert[self.rank]
+
+
+def protocols_to_try(asked: str, profile: Profile) -> tuple[str, ...]:
+    """`auto` falls back to `bsp`, the only protocol that is safe on a link that tears blocks."""
+    return (profile.protocol, "bsp") if asked == "auto" else (asked,)
+
+
+def make_plan(rank: int, topology: Topology, shapes: Shapes, profile: Profile, choices: Choices) -> Plan:
+    size, workers = num_ranks(topology), choices.workers
+    if choices.protocol == "bsp":
+        block_bytes, roles = 0, Roles(num_metadata=workers, first_sender=0)
+    else:
+        row_bytes = shapes.hidden * shapes.dtype.itemsize
+        load = Load(shapes.num_experts, shapes.max_tokens * shapes.top_k, row_bytes)
+        block_bytes, roles = profile.atomic_bytes, split_roles(workers, size, load, profile.costs)
+    mapping = map_destinations(choices.mapper, topology, rank, workers - roles.first_sender)
+    return Plan(
+        rank=rank,
+        shapes=shapes,
+        protocol=choices.protocol,
+        line_bytes=profile.line_bytes,
+        flag_bytes=profile.flag_bytes,
+        block_bytes=block_bytes,
+        atomic_blocks=block_bytes > 0,
+        num_workers=workers,
+        roles=roles,
+        first_expert=tuple(range(0, shapes.num_experts + 1, shapes.num_experts // size)),
+        rank_of_key=mapping.rank_of_key,
+        segment_ends=mapping.segment_ends,
+        timeout=choices.timeout,
+    )
