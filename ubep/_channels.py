@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Protocol
 
-import torch.distributed as dist
+from torch.distributed import DistError, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from ubep._errors import CommError
 
@@ -34,7 +34,7 @@ class Channel(Protocol):
     def all_gather(self, payload: bytes, timeout: float) -> list[bytes]:
         """Return every rank's payload. A rank may exit as soon as this returns."""
 
-    def store(self) -> dist.Store:
+    def store(self) -> Store:
         """Return a store that these ranks share with nobody else. Collective."""
 
 
@@ -100,16 +100,16 @@ class MpiChannel:
             raise
         return [bytes(received[rank]) for rank in range(self.size)]
 
-    def store(self) -> dist.Store:
+    def store(self) -> Store:
         hosts = self.all_gather(socket.gethostname().encode(), SETUP_TIMEOUT)
         one_host = len(set(hosts)) == 1
         host = "127.0.0.1" if one_host else hosts[0].decode()
         timeout = timedelta(seconds=SETUP_TIMEOUT)
         if self.rank != 0:
-            return dist.TCPStore(host, int(self.all_gather(b"", SETUP_TIMEOUT)[0]), timeout=timeout)
+            return TCPStore(host, int(self.all_gather(b"", SETUP_TIMEOUT)[0]), timeout=timeout)
         listener = socket.create_server((host if one_host else "", 0))
         port = listener.getsockname()[1]
-        server = dist.TCPStore(
+        server = TCPStore(
             host,
             port,
             is_master=True,
@@ -124,17 +124,17 @@ class MpiChannel:
 class StoreChannel:
     """Keys in a process group's store, under a prefix of their own, deleted after each call."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+    def __init__(self, store: Store, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         # ubep.init is collective, so every rank counts to the same number.
-        self._store = dist.PrefixStore(f"ubep/{store.add(f'ubep/groups/{rank}', 1)}", store)
+        self._store = PrefixStore(f"ubep/{store.add(f'ubep/groups/{rank}', 1)}", store)
         self._call = 0
 
     def all_gather(self, payload: bytes, timeout: float) -> list[bytes]:
         self._call += 1
         try:
             return self._exchange(payload, _Deadline(self.rank, timeout, "all_gather"))
-        except dist.DistError as error:
+        except DistError as error:
             raise CommError(
                 f"rank {self.rank} lost torch.distributed's store in all_gather; "
                 f"the process that serves it (rank 0 or torchrun) may have ended: {error}"
@@ -146,7 +146,8 @@ class StoreChannel:
         heads = [f"{self._call}/{rank}" for rank in ranks]
         starts = range(0, len(payload), _STORE_VALUE_BYTES)
         for part, start in enumerate(starts):
-            store.set(f"{heads[self.rank]}/{part}", payload[start : start + _STORE_VALUE_BYTES])
+            value = payload[start : start + _STORE_VALUE_BYTES]
+            store.set(f"{heads[self.rank]}/{part}", value)  # type: ignore[arg-type]
         store.set(heads[self.rank], str(len(starts)))
         deadline.wait(lambda: store.check(heads), lambda: [r for r in ranks if not store.check([heads[r]])])
         counts = map(int, store.multi_get(heads))
@@ -162,5 +163,5 @@ class StoreChannel:
                 store.delete_key(key)
         return payloads
 
-    def store(self) -> dist.Store:
+    def store(self) -> Store:
         return self._store

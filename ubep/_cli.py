@@ -3,10 +3,9 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import NoReturn
 
-from ubep import _bench
+from ubep import __version__, _bench
 from ubep._errors import CommError
 
 
@@ -19,7 +18,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     # Abbreviations would become public, and break when an option is added.
     parser = _Parser(prog="ubep", description="Tools for expert-parallel communication.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"ubep {version('ubep')}")
+    parser.add_argument("--version", action="version", version=f"ubep {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in {"bench": _bench}.items():
         command = commands.add_parser(

@@ -11,6 +11,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
+from torch.distributed import HashStore, PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from ubep._channels import SETUP_TIMEOUT, Channel, MpiChannel, StoreChannel
 from ubep._errors import CommError
@@ -65,7 +66,7 @@ class Group:
     @functools.cached_property
     def _gloo(self) -> dist.ProcessGroupGloo:
         """A Gloo process group over these ranks, unknown to torch's registry. First use is collective."""
-        store = dist.PrefixStore("gloo", self._channel.store())
+        store = PrefixStore("gloo", self._channel.store())
         # Connecting cannot be interrupted, so wait for late ranks here, and leave only when no
         # rank needs the store any longer.
         self.all_gather(None)
@@ -131,7 +132,7 @@ def _launched_channel() -> Channel:
     if size is not None and rank is not None:
         _check_size(size, mpi_launcher, "WORLD_SIZE gives")
         _check_rank(rank, size, mpi_launcher)
-        return StoreChannel(_torchrun_store() if size > 1 else dist.HashStore(), rank, size)
+        return StoreChannel(_torchrun_store() if size > 1 else HashStore(), rank, size)
     # PMIx launchers give no size, and a launcher unknown here shows only in MPI itself.
     mpi = sys.modules.get("mpi4py.MPI")
     running = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
@@ -143,7 +144,7 @@ def _launched_channel() -> Channel:
             f"{given}={os.environ[given]} is set but {missing} is not; start the ranks with torchrun "
             f"or mpirun, or unset {given} to run alone"
         )
-    return StoreChannel(dist.HashStore(), 0, 1)
+    return StoreChannel(HashStore(), 0, 1)
 
 
 def _number(variable: str) -> int | None:
@@ -184,7 +185,7 @@ def _check_rank(rank: int, size: int, mpi_launcher: _Launcher | None) -> None:
 
 
 @functools.cache
-def _torchrun_store() -> dist.Store:
+def _torchrun_store() -> Store:
     """Meet as torch does, but leave its default process group for the program to initialise.
 
     The store is kept for good, because without torchrun's agent rank 0 is its server.
@@ -195,7 +196,7 @@ def _torchrun_store() -> dist.Store:
                 f"RANK and WORLD_SIZE are set but {variable} is not; start the ranks with torchrun, "
                 "or set MASTER_ADDR and MASTER_PORT to rank 0's host and a free port"
             )
-    store, _, _ = next(dist.rendezvous("env://", timeout=timedelta(seconds=SETUP_TIMEOUT)))
+    store: Store = next(rendezvous("env://", timeout=timedelta(seconds=SETUP_TIMEOUT)))[0]
     return store
 
 

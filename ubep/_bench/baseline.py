@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ubep import reference
-
 if TYPE_CHECKING:
     from mpi4py import MPI
 
@@ -42,7 +40,7 @@ def over_mpi(comm: MPI.Intracomm) -> Transport:
 
 def over_gloo(gloo: dist.ProcessGroupGloo) -> Transport:
     def uneven(output: torch.Tensor, input: torch.Tensor, received: list[int], sent: list[int]) -> None:
-        gloo.alltoall_base(output, input, received, sent).wait()
+        gloo.alltoall_base(output, input, received, sent).wait()  # type: ignore[attr-defined]
 
     return Transport(lambda output, input: uneven(output, input, [], []), uneven)
 
@@ -81,7 +79,7 @@ class Baseline:
         received = by_source.sum(1).tolist()
 
         if quant:
-            q, scales = reference.quantize(x, quant)
+            q, scales = _quantize(x, quant)
             x = _pack(q, scales)
         arrived = x.new_empty(sum(received), x.shape[1])
         self._transport.uneven(arrived, x.index_select(0, by_expert // expert_ids.shape[1]), received, sent)
@@ -108,6 +106,22 @@ class Baseline:
 
 def _inverse(order: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0]))
+
+
+def _quantize(x: torch.Tensor, quant: str) -> tuple[torch.Tensor, torch.Tensor]:
+    """`ubep.reference.quantize` without its costly passes for non-finite and tiny rows."""
+    tokens, hidden = x.shape
+    channels, limit = (hidden, 127.0) if quant == "int8" else (128, 448.0)
+    if hidden % channels:
+        x = torch.nn.functional.pad(x, (0, -hidden % channels))
+    blocks = x.view(tokens, -1, channels)
+    largest = blocks.abs().amax(dim=2, keepdim=True).float()
+    limits = torch.full_like(largest, limit)
+    factor = limits / largest
+    scaled = blocks.to(torch.float32, copy=True).mul_(factor.nan_to_num(posinf=0)).view(tokens, -1)
+    if quant == "int8":
+        return scaled.round_().to(torch.int8), factor.reciprocal().view(tokens)
+    return scaled[:, :hidden].to(torch.float8_e4m3fn), (largest / limits).view(tokens, -1)
 
 
 def _pack(q: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

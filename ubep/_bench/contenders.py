@@ -24,7 +24,7 @@ class Case:
         self.batches = [batches[rank] for batches in everyone]
         self.combined = [workload.combined(batch, quant, with_gain=False) for batch in self.batches]
         # Dequantising is the experts' work and is not timed, so their output is made beforehand.
-        self.dequantized: dict[tuple[int, int], torch.Tensor] = {}
+        self.dequantized: list[torch.Tensor] = []
 
     def check(self, contenders: Sequence["RoundTrip"]) -> None:
         """Run every batch through each contender, with experts that differ. Collective."""
@@ -39,10 +39,10 @@ class Case:
             combined = workload.combined(batch, self.quant, with_gain=True)
             for contender in contenders:
                 got = contender.ep.dispatch(batch.x, batch.expert_ids, quant=self.quant)
-                out = contender.ep.combine(_padded(y, len(got.x)), got.handle, batch.weights)
+                out = contender.ep.combine(y, got.handle, batch.weights)
                 contender.right &= _same_dispatch(got, want) and contender.matches(out, combined, batch)
-                if self.quant and (index, len(got.x)) not in self.dequantized:
-                    self.dequantized[index, len(got.x)] = _padded(rows, len(got.x))
+            if self.quant:
+                self.dequantized.append(rows)
 
 
 class RoundTrip:
@@ -60,7 +60,7 @@ class RoundTrip:
     def call(self, index: int) -> torch.Tensor:
         x, expert_ids, weights = self.case.batches[index]
         got = self.ep.dispatch(x, expert_ids, quant=self.quant)
-        y = self.case.dequantized[index, got.x.shape[0]] if self.quant else got.x
+        y = self.case.dequantized[index] if self.quant else got.x
         out: torch.Tensor = self.ep.combine(y, got.handle, weights)
         return out
 
@@ -99,14 +99,6 @@ def rows_needed(everyone: Sequence[Sequence[Batch]], shape: Shape) -> torch.Tens
     ranks = len(everyone[0])
     ids = [torch.cat([batch.expert_ids for batch in everyone[index]]) for index in range(NUM_BATCHES)]
     return torch.stack([(i.view(-1) // (shape.num_experts // ranks)).bincount(minlength=ranks) for i in ids])
-
-
-def _padded(rows: torch.Tensor, capacity: int) -> torch.Tensor:
-    if len(rows) >= capacity:
-        return rows[:capacity]
-    padded = rows.new_empty(capacity, rows.shape[1])
-    padded[: len(rows)] = rows
-    return padded
 
 
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -4,7 +4,6 @@ import argparse
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from importlib.metadata import version
 from importlib.util import find_spec
 from time import perf_counter
 from typing import Any, TypeVar
@@ -48,11 +47,12 @@ def measure(group: Group, options: argparse.Namespace) -> dict[str, Any]:
             everyone = [workload.batches(shape, source, group.size, i) for i in range(NUM_BATCHES)]
             with ExitStack() as stack:
                 contenders = _contenders(group, options, shape, everyone, transports, stack)
-                seconds = _time(group, contenders, _calls_per_turn(shape), options.seconds, progress)
+                calls = _calls_per_turn(shape) if options.seconds else NUM_BATCHES
+                seconds = _time(group, contenders, calls, options.seconds, progress)
                 results.append(report.summarize(shape, rows_needed(everyone, shape), contenders, seconds))
             del contenders
     return {
-        "ubep": version("ubep"),
+        "ubep": ubep.__version__,
         "torch": torch.__version__,
         "cpu": host.cpu_name(),
         "ranks": group.size,
@@ -209,7 +209,7 @@ def _time(
     group: Group, contenders: Sequence[Contender], calls: int, budget: float, progress: report.ShapeProgress
 ) -> np.ndarray[Any, Any]:
     """Return the seconds of every timed call, as `[ranks, contenders, calls]`."""
-    rounds = []
+    rounds: list[Any] = []
     start = perf_counter()
     while True:
         seconds = [_turn(group, contender, len(rounds), calls) for contender in contenders]
@@ -233,7 +233,7 @@ def _turn(group: Group, contender: Contender, first: int, calls: int) -> list[fl
     if isinstance(group._channel, MpiChannel):
         group._channel.comm.Barrier()  # lets the ranks go closer together than Gloo's
     else:
-        group._gloo.barrier().wait()
+        group._gloo.barrier().wait()  # type: ignore[attr-defined]
     seconds = []
     for call in range(first, first + calls // NUM_BATCHES + calls + 1):
         index = call % NUM_BATCHES

@@ -14,6 +14,7 @@ import numpy.typing as npt
 import torch
 
 SYNTHETIC = ("uniform", "skewed")
+_ARRAYS = {"expert_ids", "weights"}
 _MAX_EXPERT_ID = 2**16 - 1
 _MAX_WEIGHT_SUM = 60000  # so that no result overflows fp16
 
@@ -61,7 +62,7 @@ def _read(path: Path) -> dict[str, npt.NDArray[Any]]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
             names = arrays.files
-            found = {name: np.asarray(arrays[name]) for name in ("expert_ids", "weights") if name in names}
+            found = {name: np.asarray(arrays[name]) for name in names if name in _ARRAYS}
     except OSError as error:
         raise ValueError(f"{error.strerror}; give uniform, skewed, recorded or an .npz file") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:

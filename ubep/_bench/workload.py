@@ -97,7 +97,8 @@ def gain(expert_ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def combined(batch: Batch, quant: str | None, *, with_gain: bool) -> torch.Tensor:
     """Return the round trip's result when the experts dequantise their rows, and perhaps apply `gain`."""
-    x = dequantize(*reference.quantize(batch.x, quant), batch.x.dtype) if quant else batch.x
+    q, scales = reference.quantize(batch.x, quant) if quant else (batch.x, None)
+    x = dequantize(q, scales, batch.x.dtype)
     rows = x[:, None].expand(-1, batch.expert_ids.shape[1], -1)
     if with_gain:
         rows = rows * gain(batch.expert_ids, x.dtype)
