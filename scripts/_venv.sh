@@ -1,0 +1,32 @@
+# Sourced by the other scripts: moves to the repository's root and defines `set_up`.
+# shellcheck shell=bash
+set -euo pipefail
+unset CDPATH
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+fail() {
+  echo "$0: $*" >&2
+  exit 1
+}
+
+# set_up EXTRA: put .venv first on PATH, with ubep, that extra and an up-to-date native library in it.
+set_up() {
+  local python=${PYTHON:-python3} compiler=${CXX:-c++} stamp=.venv/ubep-$1.stamp wanted
+  command -v "${compiler%% *}" >/dev/null ||
+    fail "there is no C++ compiler named $compiler; install g++, or set CXX"
+  # An interrupted set-up leaves no stamp, and a moved checkout a stale one: both are done again.
+  wanted="$PWD $(cat pyproject.toml scripts/_venv.sh | cksum)"
+  if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
+    [[ -x .venv/bin/python && -x .venv/bin/pip ]] || {
+      "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+        fail "ubep needs Python 3.10 or later; install it, or set PYTHON to its path"
+      "$python" -m venv .venv
+    }
+    echo "Installing into $PWD/.venv. This takes a few minutes, once." >&2
+    # mpich provides mpirun and the library that mpi4py loads.
+    .venv/bin/python -m pip install --quiet torch==2.13.0 mpich 'setuptools>=77' --editable ".[$1]" >&2
+    echo "$wanted" >"$stamp"
+  fi
+  export VIRTUAL_ENV=$PWD/.venv PATH=$PWD/.venv/bin:$PATH
+  python setup.py --quiet build_ext --inplace >&2
+}
