@@ -1,0 +1,21 @@
+"""Compiles the tests' own C++."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", "-I."]
+
+
+def require(program):
+    if shutil.which(program) is None:
+        pytest.skip(f"{program} is not installed")
+    return program
+
+
+def build(target, *arguments, compiler="c++"):
+    subprocess.run([require(compiler), *FLAGS, *arguments, "-o", target], cwd=ROOT, check=True)
+    return str(target)
