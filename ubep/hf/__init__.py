@@ -1,0 +1,118 @@
+"""Expert parallelism for transformers' mixture-of-experts models."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import nn
+
+from ubep import Buffer, Group
+from ubep.hf._exchange import Exchange
+from ubep.hf._layers import Layer, find_layers
+
+__all__ = ["buffer", "serving", "shard_experts"]
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def shard_experts(
+    model: _Model,
+    group: Group,
+    *,
+    backend: str = "auto",
+    protocol: str = "auto",
+    workers: int | None = None,
+    timeout: float = 600.0,
+) -> _Model:
+    """Leaves this rank its share of the model's experts and frees the rest. Collective; returns `model`.
+
+    Afterwards `model(...)` and `model.generate(...)` are collective too: each rank gives its own inputs,
+    and they return once every rank has finished. The keywords go to the model's `Buffer`. A model that
+    cannot be sharded raises on every rank and is left as it was.
+    """
+    if not isinstance(group, Group):
+        raise TypeError(f"group is a {type(group).__name__}; pass the result of ubep.init()")
+    layers = _agreed_layers(model, group)
+    options = {"backend": backend, "protocol": protocol, "workers": workers, "timeout": timeout}
+    exchange = Exchange(layers, group, options)
+    cut: set[nn.Parameter] = set()
+    for index, layer in enumerate(layers):
+        layer.keep_share(group.rank, group.size, cut)
+        route = torch.compiler.disable(functools.partial(exchange.route, index))
+        vars(layer.module).update(forward=functools.partial(layer.forward, route), _ubep_exchange=exchange)
+    sharded = {layer.module for layer in layers}
+    for module in model.modules():
+        # Users also call the models inside a model, such as its decoder without the head.
+        is_model = module is model or hasattr(module, "save_pretrained")
+        if is_model and not sharded.isdisjoint(module.modules()):
+            _make_collective(module, exchange)
+    return model
+
+
+def serving(model: nn.Module) -> AbstractContextManager[None]:
+    """A collective block, in which each rank may call the sharded model any number of times, or never.
+
+    At its end a rank runs its experts for the others until they reach the end too.
+    """
+    return _exchange_of(model).serving()
+
+
+def buffer(model: nn.Module) -> Buffer:
+    """The buffer that now carries the sharded model's tokens, to inspect or to close."""
+    return _exchange_of(model).buffer
+
+
+def _exchange_of(model: nn.Module) -> Exchange:
+    for module in model.modules():
+        if isinstance(exchange := vars(module).get("_ubep_exchange"), Exchange):
+            return exchange
+    raise ValueError(f"this {type(model).__name__} is not sharded; call ubep.hf.shard_experts first")
+
+
+def _agreed_layers(model: nn.Module, group: Group) -> list[Layer]:
+    """Finds the layers, and raises on every rank unless all found the same."""
+    layers: list[Layer] = []
+    error = None
+    try:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model is a {type(model).__name__}; pass a transformers model")
+        if any("_ubep_exchange" in vars(module) for module in model.modules()):
+            raise ValueError(f"this {type(model).__name__} is already sharded; load it again to shard anew")
+        layers = find_layers(model, group.size)
+    except (TypeError, ValueError) as refusal:
+        error = refusal
+    outline = [f"{x.name} with {x.weight.dtype} weights of {list(x.weight.shape)}" for x in layers]
+    errors, outlines = zip(*group.all_gather((error, [*outline, "no further layer"])), strict=True)
+    if error:
+        raise error
+    for rank, other in enumerate(errors):
+        if other:
+            raise type(other)(f"rank {rank} cannot shard its model: {other}")
+    for rank, other in enumerate(outlines):
+        for first, theirs in zip(outlines[0], other, strict=False):
+            if first != theirs:
+                raise ValueError(f"rank 0 has {first} where rank {rank} has {theirs}; load the same model")
+    return layers
+
+
+def _make_collective(model: nn.Module, exchange: Exchange) -> None:
+    def collective(method: Callable[..., Any]) -> Callable[..., Any]:
+        # generate reads the signature of forward, which wraps preserves.
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with exchange.serving():
+                return method(*args, **kwargs)
+
+        return call
+
+    for name in ("forward", "generate"):
+        if hasattr(model, name):
+            vars(model)[name] = collective(getattr(model, name))
+    if hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = _refuse_to_save
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ValueError("a sharded model lacks the other ranks' experts; save it before shard_experts")

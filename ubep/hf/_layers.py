@@ -1,0 +1,206 @@
+"""Finds the experts in a transformers model, and knows each way in which they are stored and called."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Route = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Takes tokens, expert ids and weights; gives each token's weighted sum over experts on any rank."""
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Layer:
+    """The experts of one layer, behind transformers' experts interface. Subclasses cover other layouts."""
+
+    # Tensors whose first dimension runs over the experts, the output projection first.
+    stacked: tuple[str, ...] = (
+        "down_proj",
+        "down_proj_bias",
+        "gate_up_proj",
+        "gate_up_proj_bias",
+        "up_proj",
+        "up_proj_bias",
+    )
+
+    def __init__(self, name: str, module: nn.Module) -> None:
+        self.name = name
+        self.module: Any = module
+        self.experts: Any = self.module
+        self.num_experts: int = self.experts.num_experts
+
+    @property
+    def weight(self) -> Tensor:
+        """The output projection, whose dtype and device are the layer's."""
+        weight: Tensor = self.experts.get_parameter(self.stacked[0])
+        return weight
+
+    @property
+    def hidden(self) -> int:
+        return self.weight.shape[2 if self.experts.is_transposed else 1]
+
+    def forward(self, route: Route, hidden_states: Tensor, *routing: Tensor) -> Any:
+        """Stands in for the module's forward."""
+        expert_ids, weights = routing
+        return route(hidden_states.reshape(-1, hidden_states.shape[-1]), expert_ids, weights).view_as(
+            hidden_states
+        )
+
+    def compute(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """Runs this rank's experts on rows that are ordered by expert."""
+        # The class's own forward knows its gating, biases and norms, and picks the fastest matmul.
+        local_ids = torch.repeat_interleave(counts, output_size=len(rows)).unsqueeze(1)
+        out: Tensor = type(self.experts).forward(self.experts, rows, local_ids, rows.new_ones(len(rows), 1))
+        return out.view_as(rows)
+
+    def keep_share(self, rank: int, ranks: int, cut: set[nn.Parameter]) -> None:
+        """Frees the other ranks' experts. `cut` collects parameters, as tied layers must cut theirs once."""
+        self.experts.num_experts = self.num_experts // ranks
+        for name, parameter in self.experts.named_parameters():
+            per_expert = name in self.stacked or (parameter.ndim > 1 and len(parameter) == self.num_experts)
+            if per_expert and parameter not in cut and ranks > 1:
+                cut.add(parameter)
+                parameter.grad = None
+                # A view would keep the whole storage alive.
+                with torch.inference_mode(parameter.is_inference()):
+                    parameter.data = parameter.data.chunk(ranks)[rank].clone()
+
+    def check(self) -> None:
+        """Raises ValueError unless the layer holds just the plain tensors that its layout should."""
+        if getattr(self.experts, "_is_expert_parallel", False):
+            raise ValueError(f"transformers has already sharded {self.name}; load the model whole")
+        tensors = dict(self.experts.named_parameters()) | dict(self.experts.named_buffers())
+        for name, tensor in tensors.items():
+            if not name.startswith(("act_fn.", "post_expert_norm.")):
+                _check_tensor(f"{self.name}.{name}", tensor, known=name in self.stacked)
+        if self.stacked[0] not in tensors:
+            raise _unknown_layout(self.name, self.experts)
+
+
+class _DbrxLayer(Layer):
+    """Called as the experts interface is, but each weight has its experts' matrices end to end."""
+
+    stacked = ("mlp.w2", "mlp.w1", "mlp.v1")
+
+    @property
+    def hidden(self) -> int:
+        return self.weight.shape[1]
+
+
+class _Llama4Layer(Layer):
+    """Llama 4's experts take every token, zeroed if unwanted, so the block around them is replaced."""
+
+    stacked = ("down_proj", "gate_up_proj")
+
+    def __init__(self, name: str, module: nn.Module) -> None:
+        super().__init__(name, module)
+        self.experts = module.experts
+
+    @property
+    def hidden(self) -> int:
+        return self.weight.shape[2]
+
+    def forward(self, route: Route, hidden_states: Tensor, *routing: Tensor) -> Any:
+        x = hidden_states.reshape(-1, hidden_states.shape[-1])
+        scores, logits = self.module.router(x)
+        expert_ids = logits.topk(self.module.top_k).indices
+        # The score scales an expert's input, not its output, so each slot travels as a token of its own.
+        slots = x.unsqueeze(1) * scores.gather(1, expert_ids).unsqueeze(2)
+        out = route(slots.flatten(0, 1), expert_ids.reshape(-1, 1), x.new_ones(expert_ids.numel(), 1))
+        return self.module.shared_expert(x) + out.view_as(slots).sum(1), logits
+
+    def compute(self, rows: Tensor, counts: Tensor) -> Tensor:
+        outs = []
+        for expert, x in enumerate(rows.split(counts.tolist())):
+            if len(x):
+                gate, up = (x @ self.experts.gate_up_proj[expert]).chunk(2, dim=-1)
+                outs.append((up * self.experts.act_fn(gate)) @ self.experts.down_proj[expert])
+        return torch.cat(outs)
+
+
+class _SwitchLayer(Layer):
+    """A module for each expert, and one-hot routing that is all zeros for a token over the capacity."""
+
+    @property
+    def weight(self) -> Tensor:
+        weight: Tensor = next(self.experts.children()).wo.weight
+        return weight
+
+    @property
+    def hidden(self) -> int:
+        return self.weight.shape[0]
+
+    def forward(self, route: Route, hidden_states: Tensor, *routing: Tensor) -> Any:
+        one_hot, weights = routing
+        chosen, expert_ids = one_hot.max(dim=-1)
+        return route(hidden_states, expert_ids.masked_fill(chosen == 0, -1), weights)
+
+    def compute(self, rows: Tensor, counts: Tensor) -> Tensor:
+        shares = zip(self.experts.children(), rows.split(counts.tolist()), strict=False)
+        return torch.cat([expert(x) for expert, x in shares if len(x)])
+
+    def keep_share(self, rank: int, ranks: int, cut: set[nn.Parameter]) -> None:
+        self.experts.num_experts = self.num_experts // ranks
+        for expert, name in enumerate(list(self.experts)):
+            if expert // self.experts.num_experts != rank:
+                del self.experts[name]
+
+    def check(self) -> None:
+        for name, tensor in self.experts.named_parameters():
+            _check_tensor(f"{self.name}.{name}", tensor, known=name.endswith((".wi.weight", ".wo.weight")))
+
+
+_SPECIAL_LAYERS = {
+    "DbrxExperts": _DbrxLayer,
+    "Llama4TextMoe": _Llama4Layer,
+    "SwitchTransformersExperts": _SwitchLayer,
+}
+
+
+def find_layers(model: nn.Module, ranks: int) -> list[Layer]:
+    """Lists the model's expert layers in order, or raises ValueError if it cannot be sharded."""
+    layers: list[Layer] = []
+    for name, module in model.named_modules():
+        if type(module).__name__ in _SPECIAL_LAYERS:
+            layers.append(_SPECIAL_LAYERS[type(module).__name__](name, module))
+        elif hasattr(module, "is_transposed") and hasattr(module, "num_experts"):
+            layers.append(Layer(name, module))
+    known = {layer.experts for layer in layers}
+    for name, module in model.named_modules():
+        holds_experts = name.rpartition(".")[2] == "experts" or type(module).__name__.endswith("CDMoE")
+        if holds_experts and module not in known:
+            raise _unknown_layout(name, module)
+    if not layers:
+        raise ValueError(f"{type(model).__name__} has no expert layers; pass a mixture-of-experts model")
+    for layer in layers:
+        layer.check()
+        if layer.num_experts % ranks:
+            choices = [n for n in range(1, layer.num_experts + 1) if layer.num_experts % n == 0]
+            raise ValueError(
+                f"the {layer.num_experts} experts of {layer.name} do not divide among {ranks} ranks; "
+                f"use a number of ranks in {choices}"
+            )
+    places = sorted({f"{layer.weight.dtype} on {layer.weight.device}" for layer in layers})
+    if len(places) > 1:
+        raise ValueError(f"the experts are {' and '.join(places)}; give them one dtype and one device")
+    return layers
+
+
+def _check_tensor(name: str, tensor: Tensor, known: bool) -> None:
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device; load its weights, without offloading")
+    if tensor.dtype not in _DTYPES:
+        raise ValueError(f"{name} is {tensor.dtype}; load the model unquantised, in bf16, fp16 or fp32")
+    if type(tensor) not in (Tensor, nn.Parameter):
+        raise ValueError(f"{name} is a {type(tensor).__name__}; load the model whole and unquantised")
+    if not known:
+        raise ValueError(f"cannot tell how to shard {name}; load the model unquantised, with adapters merged")
+
+
+def _unknown_layout(name: str, module: nn.Module) -> ValueError:
+    return ValueError(
+        f"cannot shard {name}: {type(module).__name__} does not use transformers' experts interface; "
+        "load an architecture that does, unquantised and with adapters merged"
+    )
