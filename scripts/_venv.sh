@@ -16,7 +16,7 @@ set_up() {
     fail "there is no C++ compiler named $compiler; install g++, or set CXX"
   # An interrupted set-up leaves no stamp, and a moved checkout a stale one: both are done again.
   wanted="$PWD $(cat pyproject.toml scripts/_venv.sh | cksum)"
-  if [[ ! -f $stamp || $(<"$stamp") != "$wanted" ]]; then
+  if ! grep -qsxF "$wanted" "$stamp" .venv/ubep-dev.stamp; then # dev includes the other extras
     [[ -x .venv/bin/python && -x .venv/bin/pip ]] || {
       "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
         fail "ubep needs Python 3.10 or later; install it, or set PYTHON to its path"

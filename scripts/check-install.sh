@@ -33,6 +33,6 @@ mpirun -n 2 python -m ubep bench
 
 echo "== The git URL, under mpirun"
 python -m pip uninstall --quiet --yes ubep
-python -m pip install --quiet "ubep[mpi] @ git+$url"
+python -m pip install --quiet "git+$url"
 rm -rf "$scratch/source"
 mpirun -n 2 python -m ubep bench
