@@ -120,7 +120,8 @@ class Buffer:
         tokens = shape[0]
         if tokens > shapes.max_tokens:
             raise ValueError(
-                f"x has {tokens} tokens but max_tokens={shapes.max_tokens}; split the batch, or make a larger buffer"
+                f"x has {tokens} tokens but max_tokens={shapes.max_tokens}; "
+                "split the batch, or make a larger buffer"
             )
         slots = (tokens, shapes.top_k)
         if expert_ids.shape != slots:
@@ -132,7 +133,7 @@ class Buffer:
         if quant is not None:
             one_of("quant", quant, self._quants)
         rows, counts, scales, routing = self._engine.dispatch(
-            x, expert_ids, mask, quant, self._settings.capacity
+            x, expert_ids, mask, quant, tokens, self._settings.capacity
         )
         return Dispatched(rows, counts, scales, Handle(self._identity, routing, tokens))
 

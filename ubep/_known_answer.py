@@ -30,7 +30,7 @@ def run(engine: NativeEngine) -> None:
             sums = reference.combine(xs[rank, :, None].expand(-1, shapes.top_k, -1), ids[rank] >= 0, weights)
 
             x, counts, _scales, routing = engine.dispatch(
-                xs[rank].to(device), ids[rank].to(device), None, None, ids.numel()
+                xs[rank].to(device), ids[rank].to(device), None, None, tokens, ids.numel()
             )
             out = engine.combine(x, routing, weights.to(device), tokens, len(x))
             engine.synchronize()

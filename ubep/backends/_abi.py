@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,9 @@ DTYPES = {
     torch.float32: constants.UBEP_FP32,
 }
 FORMATS = {None: constants.UBEP_PLAIN, "int8": constants.UBEP_INT8, "fp8": constants.UBEP_FP8}
+
+# A ubep_call from its fields, in order. This takes an eighth of the time that cffi does.
+pack_call = struct.Struct(f"{ffi.sizeof('ubep_call') // 8}Q").pack
 
 
 def native_plan(plan: Plan) -> Any:

@@ -34,7 +34,7 @@ def _cause(fault: Any, plan: Plan) -> str:
         case constants.UBEP_OVER_CAPACITY if fault.operation == constants.UBEP_COMBINE:
             return f"its dispatch received {fault.got} rows but x has {fault.expected}; pass all of them"
         case constants.UBEP_OVER_CAPACITY:
-            return f"{fault.got} rows were sent to it but its output holds {fault.expected}; pass a larger capacity="
+            return f"{fault.got} rows were sent to it but its output holds {fault.expected}; raise capacity="
         case constants.UBEP_MISMATCH:
             return (
                 f"its call {fault.call} is {_signature(fault.expected)}, but rank {fault.peer}'s is "
@@ -47,7 +47,7 @@ def _cause(fault: Any, plan: Plan) -> str:
         case constants.UBEP_TIMEOUT if fault.peer == fault.finder:
             return "one of its own workers did not run; use fewer workers"
         case constants.UBEP_TIMEOUT:
-            return f"it waited for rank {fault.peer} until the timeout; if that rank is only slow, raise timeout="
+            return f"it waited for rank {fault.peer} until the timeout; if that rank is slow, raise timeout="
         case constants.UBEP_PEER_GONE:
             return f"rank {fault.peer} has exited or closed its buffer"
     return "it was interrupted"

@@ -7,18 +7,18 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from ubep._errors import CommError
 from ubep._group import Group
 from ubep._together import on_every_rank
-from ubep.backends._abi import FORMATS, constants, ffi, native_plan
+from ubep.backends._abi import FORMATS, constants, ffi, native_plan, pack_call
 from ubep.backends._faults import explain
 from ubep.backends._library import Backend, Device, check, load
 from ubep.backends._outputs import Outputs
 from ubep.scheduler._plan import Plan
 
 _DISPATCH, _COMBINE = constants.UBEP_DISPATCH, constants.UBEP_COMBINE
-_CALL = ffi.typeof("ubep_call*")
 _signal = threading.local()
 
 
@@ -40,8 +40,10 @@ class NativeEngine:
     ) -> None:
         self.backend, self.device, self.plan = backend, device, plan
         self._library = library = load(backend)
-        self._launch = library.ubep_launch
-        self._outputs = Outputs(plan, device, library.ubep_handle_words(0, 0))
+        self._launch = ffi.cast("int (*)(ubep_buffer*, const char*, uint64_t)", library.ubep_launch)
+        self._outputs = Outputs(plan.shapes, device)
+        self._num_local_experts = plan.num_local_experts
+        self._handle_head: int = library.ubep_handle_words(0, 0)
         self._lock = threading.Lock()
         self._refusal: Exception | None = None
         self._finalizer: weakref.finalize[Any, Any] | None = None
@@ -77,50 +79,59 @@ class NativeEngine:
 
     def dispatch(
         self,
-        x: torch.Tensor,
-        expert_ids: torch.Tensor,
-        mask: torch.Tensor | None,
+        x: Tensor,
+        expert_ids: Tensor,
+        mask: Tensor | None,
         quant: str | None,
+        tokens: int,
         capacity: int,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """Return the rows, counts, scales and routing."""
-        tokens, top_k = expert_ids.shape
-        outputs = rows, counts, scales, routing = self._outputs.for_dispatch(tokens, capacity, quant)
-        # In the order of ubep_call's fields.
-        self._run((
-            _DISPATCH, tokens, capacity,
-            x.data_ptr(), rows.data_ptr(), routing.data_ptr(), 0,
-            expert_ids.data_ptr(), expert_ids.element_size(),
-            *((0, 0) if mask is None else (mask.data_ptr(), 1 if mask.dim() == 1 else top_k)),
-            FORMATS[quant], 0 if scales is None else scales.data_ptr(), counts.data_ptr(),
+        shapes, outputs = self.plan.shapes, self._outputs
+        rows = outputs.rows[quant](capacity, shapes.hidden)
+        counts = outputs.counts(self._num_local_experts)
+        routing = outputs.routing(self._handle_head + 2 * tokens * shapes.top_k + capacity)
+        scales, scales_at, mask_at, mask_width = None, 0, 0, 0
+        if quant is not None:
+            scales = (
+                outputs.scales(capacity)
+                if quant == "int8"
+                else outputs.scales(capacity, -(-shapes.hidden // 128))
+            )
+            scales_at = scales.data_ptr()
+        if mask is not None:
+            mask_at, mask_width = mask.data_ptr(), 1 if mask.dim() == 1 else shapes.top_k
+        self._run(pack_call(
+            _DISPATCH, tokens, capacity, x.data_ptr(), rows.data_ptr(), routing.data_ptr(), 0,
+            expert_ids.data_ptr(), expert_ids.element_size(), mask_at, mask_width,
+            FORMATS[quant], scales_at, counts.data_ptr(),
         ))  # fmt: skip
-        return outputs
+        return rows, counts, scales, routing
 
-    def combine(
-        self, x: torch.Tensor, routing: torch.Tensor, weights: torch.Tensor, tokens: int, rows: int
-    ) -> torch.Tensor:
-        out = self._outputs.for_combine(tokens)
-        self._run(
-            (_COMBINE, tokens, rows, x.data_ptr(), out.data_ptr(), routing.data_ptr(), weights.data_ptr())
-        )
+    def combine(self, x: Tensor, routing: Tensor, weights: Tensor, tokens: int, rows: int) -> Tensor:
+        out = self._outputs.sums(tokens, self.plan.shapes.hidden)
+        self._run(pack_call(
+            _COMBINE, tokens, rows, x.data_ptr(), out.data_ptr(), routing.data_ptr(), weights.data_ptr(),
+            0, 0, 0, 0, 0, 0, 0,
+        ))  # fmt: skip
         return out
 
-    def rows_received(self, routing: torch.Tensor) -> int | None:
+    def rows_received(self, routing: Tensor) -> int | None:
         """None where the host would have to wait for the device to know."""
         if not routing.is_cpu:
             return None
         return int(self._library.ubep_handle_rows(ffi.cast("uint32_t*", routing.data_ptr())))
 
-    def _run(self, call: tuple[int, ...]) -> None:
+    def _run(self, call: bytes) -> None:
         if not self._lock.acquire(False):
             raise RuntimeError("another thread is in a call on this buffer; give each thread its own buffer")
         try:
             if self._refusal is not None:
                 self._refuse()
-            status = self._launch(self._buffer, ffi.new(_CALL, call), 0)
-            if status == constants.UBEP_FAILED:
+            status = self._launch(self._buffer, call, 0)
+            if status != 0:
                 self._raise_any_fault()
-            check(self._library, status)
+                check(self._library, status)
         finally:
             self._lock.release()
 
@@ -145,7 +156,7 @@ class NativeEngine:
     def close(self) -> None:
         with self._lock:
             self._refusal = ValueError("this buffer is closed; make a new one")
-            self._outputs.release()
+            self._outputs = Outputs(self.plan.shapes, self.device)  # frees the recycled memory
             if self._finalizer is not None:
                 self._finalizer()
 

@@ -1,35 +1,65 @@
 """The tensors that calls return."""
 
-import torch
+import collections
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
 
-from ubep.scheduler._plan import Plan
+import numpy as np
+import torch
+from torch import Tensor
+
+from ubep.scheduler._plan import Shapes
+
+Allocate = Callable[..., Tensor]
+
+# From about this size on, malloc returns freed memory to the system.
+_RECYCLE_BYTES = 128 << 10
+_LINE_BYTES = 64
+# What getrefcount gives for a block that only its container holds.
+_UNUSED = 2
 
 
 class Outputs:
-    def __init__(self, plan: Plan, device: torch.device, handle_head: int) -> None:
-        self._shapes, self._device, self._experts = plan.shapes, device, plan.num_local_experts
-        self._handle_head = handle_head
+    """A quick `torch.empty(*shape)` for each kind of output of one buffer."""
 
-    def for_dispatch(
-        self, tokens: int, capacity: int, quant: str | None
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor]:
-        shapes, device = self._shapes, self._device
-        dtype = {None: shapes.dtype, "int8": torch.int8, "fp8": torch.float8_e4m3fn}[quant]
-        scales = None
-        if quant is not None:
-            size = (capacity,) if quant == "int8" else (capacity, -(-shapes.hidden // 128))
-            scales = torch.empty(size, dtype=torch.float32, device=device)
-        return (
-            torch.empty(capacity, shapes.hidden, dtype=dtype, device=device),
-            torch.empty(self._experts, dtype=torch.int64, device=device),
-            scales,
-            torch.empty(
-                self._handle_head + 2 * tokens * shapes.top_k + capacity, dtype=torch.int32, device=device
-            ),
-        )
+    def __init__(self, shapes: Shapes, device: torch.device) -> None:
+        def plain(dtype: torch.dtype) -> Allocate:
+            return torch.empty(0, dtype=dtype, device=device).new_empty
 
-    def for_combine(self, tokens: int) -> torch.Tensor:
-        return torch.empty(tokens, self._shapes.hidden, dtype=self._shapes.dtype, device=self._device)
+        def for_rows(dtype: torch.dtype, rows: int) -> Allocate:
+            large = rows * shapes.hidden * dtype.itemsize >= _RECYCLE_BYTES
+            return _Recycler(dtype).empty if large and device.type == "cpu" else plain(dtype)
 
-    def release(self) -> None:
-        pass
+        slots = shapes.max_tokens * shapes.top_k
+        formats = {None: shapes.dtype, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
+        self.rows = {quant: for_rows(dtype, slots) for quant, dtype in formats.items()}
+        self.sums = for_rows(shapes.dtype, shapes.max_tokens)
+        self.counts, self.scales, self.routing = plain(torch.int64), plain(torch.float32), plain(torch.int32)
+
+
+class _Recycler:
+    """Hands out again the memory of an output that nobody holds any longer.
+
+    Fresh memory costs a page fault for every 4 KiB, which takes longer than the call that fills it. Each
+    block is a NumPy array because a tensor made from one, and every view of that, keeps a reference to it.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        # A loop still holds the last call's output while it makes the next call.
+        self._blocks: collections.deque[np.ndarray[Any, Any]] = collections.deque(maxlen=2)
+
+    def empty(self, *shape: int) -> Tensor:
+        blocks = self._blocks
+        for index in range(len(blocks)):
+            if blocks[index].shape == shape and sys.getrefcount(blocks[index]) == _UNUSED:
+                return torch.from_numpy(blocks[index]).view(self._dtype)
+        size = math.prod(shape) * self._dtype.itemsize
+        if size < _RECYCLE_BYTES:
+            return torch.empty(shape, dtype=self._dtype, device="cpu")
+        memory = np.empty(size + _LINE_BYTES, np.uint8)
+        start = -memory.ctypes.data % _LINE_BYTES
+        blocks.appendleft(memory[start : start + size].view(f"i{self._dtype.itemsize}").reshape(shape))
+        return torch.from_numpy(blocks[0]).view(self._dtype)
