@@ -31,6 +31,7 @@ typedef struct {
   int64_t package;  // within the server
   int64_t die;      // the device's own id within the fabric
   int64_t process;
+  uint64_t free_bytes;  // shared by the ranks on this die
   int64_t num_workers;  // the most that can run at once
   char name[64];
 } ubep_device;

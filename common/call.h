@@ -155,10 +155,10 @@ class Call {
     const Words fault = worker.read(kAlarmStage, context.faults(context.window).at(finder), kFaultWords);
     worker.settle();
     worker.draft(kFaultWords).fill(fault, kFaultWords);
-    worker.write(context.status, kFaultWords);
+    worker.write(context.status_fault(worker.index()), kFaultWords);
     worker.drain();
-    worker.draft(1).set(0, 1);
-    worker.write(context.status + sizeof(ubep_fault), 1);
+    worker.draft(1).set(0, uint32_t(worker.index() + 1));
+    worker.write(context.status, 1);
   }
 
   Words tables_{};

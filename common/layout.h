@@ -55,8 +55,12 @@ enum { kHeaderSignature = 0, kHeaderRows = 2, kHeaderCounts = 3 };
 // has a target: pack(local expert, the row's ordinal among the sender's rows for that expert).
 enum { kTrailerSeal, kTrailerScale, kTrailerSlotMask, kTrailerTargets };
 
-// Words of a fault, as in ubep_fault. In the status, a non-zero word follows it.
+// Words of a fault, as in ubep_fault.
 constexpr int kFaultWords = sizeof(ubep_fault) / kWordBytes;
+
+// The status is a line with 1 + the index of a worker that has seen a fault, or 0, then a line for each
+// worker's copy of the fault.
+constexpr int kStatusLineBytes = 64;
 
 // A handle's words: the dispatch's call number, the rows it received, then three arrays.
 enum { kHandleCall = 0, kHandleRows = 2, kHandleArrays = 8 };
@@ -79,7 +83,7 @@ struct TableIndex {
 
 struct Layout {
   uint64_t faults, headers, dispatch, combine, window_bytes;
-  uint64_t barriers, sums, tables, private_bytes;
+  uint64_t barriers, sums, tables, private_bytes, status_bytes;
   uint64_t header_stride, dispatch_stride, combine_stride;
   int32_t row_bytes;  // of a row that is not quantised
   int32_t widest_format;
@@ -96,7 +100,9 @@ struct Context {
   ubep_plan plan;
   Layout layout;
   Address window, private_memory;
-  Address status;  // a fault, where the host can read it without waiting for the device
+  Address status;  // in memory that the host can read without waiting for the device
+
+  UBEP_FN Address status_fault(int worker) const { return Strip{status, kStatusLineBytes}.at(1 + worker); }
 
   UBEP_FN Strip alarms(Address base) const { return {base, uint64_t(plan.line_bytes)}; }
   UBEP_FN Strip faults(Address base) const { return {base + layout.faults, uint64_t(plan.line_bytes)}; }

@@ -31,7 +31,8 @@ UBEP_FN void prepare(Worker& worker, const Context& context) {
 template <class Worker>
 UBEP_FN void show_failure(Call<Worker>& call, bool began) {
   if (call.args.operation == UBEP_DISPATCH) return zero_counts(call);
-  const Range tokens = began ? Range{0, call.num_tokens()} : tokens_to_reduce(call);
+  // If the leader never began, nobody has checked the headers that the others' sums rest on.
+  const Range tokens = began || call.leads() ? Range{0, call.num_tokens()} : tokens_to_reduce(call);
   const Strip out{call.args.out, uint64_t(call.layout.row_bytes)};
   call.worker.poison(out.at(tokens.begin), tokens.end - tokens.begin);
 }

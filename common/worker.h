@@ -1,7 +1,7 @@
 // The contract between the protocol and a worker: a CPU thread, an AIV core or a GPU warp.
 //
 // A worker owns its staging memory and has the members below. No verb returns before its source may be
-// reused, but what it wrote may stay invisible, and land in any order, until `drain`.
+// reused, but what it wrote lands later, by itself and in any order; only `drain` says when it has.
 //
 // Staging
 //   Words                       a view of 32-bit words: get(i), set(i, value), from(i), fill(Words, count)

@@ -30,11 +30,12 @@ class Backend final : public host::Backend {
       : context_(context),
         windows_(context.plan.rank, context.plan.num_ranks, context.layout.window_bytes),
         private_memory_(context.layout.private_bytes / sizeof(Line)),
+        status_(context.layout.status_bytes / sizeof(Line)),
         lookout_(windows_, setup.interrupt),
         crew_(context.plan.num_workers, [this](int index) { work(workers_[index]); }) {
     context.window = windows_.own();
     context.private_memory = reinterpret_cast<Address>(private_memory_.data());
-    context.status = reinterpret_cast<Address>(status_.words);
+    context.status = reinterpret_cast<Address>(status_.data());
     for (int index = 0; index < context.plan.num_workers; ++index) {
       workers_.emplace_back(context, index, best_routines(), lookout_);
     }
@@ -43,7 +44,7 @@ class Backend final : public host::Backend {
   ubep_ticket share() override { return windows_.share(); }
   std::vector<Address> connect(const ubep_ticket* tickets) override { return windows_.connect(tickets); }
   void disconnect() override { windows_.disconnect(); }
-  const uint32_t* status() const override { return status_.words; }
+  const uint32_t* status() const override { return status_[0].words; }
 
   void prepare(const std::vector<uint32_t>& tables) override {
     std::copy(tables.begin(), tables.end(), at<uint32_t>(context_.tables()));
@@ -54,6 +55,7 @@ class Backend final : public host::Backend {
 
   void launch(const ubep_call& call, uint64_t) override {
     call_ = &call;
+    lookout_.begin_call();
     int64_t finished = 0;
     crew_.run([&] {
       if (finished == 0) finished = Worker::clock();
@@ -65,7 +67,6 @@ class Backend final : public host::Backend {
   struct alignas(64) Line {
     uint32_t words[16];
   };
-  static_assert(sizeof(Line) >= host::kStatusBytes);
 
   void work(Worker& worker) const {
     worker.expect(*call_);
@@ -84,7 +85,7 @@ class Backend final : public host::Backend {
   const Context& context_;
   Windows windows_;
   std::vector<Line> private_memory_;
-  Line status_{};
+  std::vector<Line> status_;
   Lookout lookout_;
   std::deque<Worker> workers_;
   const ubep_call* call_ = nullptr;
@@ -100,6 +101,7 @@ ubep_device describe(int) {
   ubep_device device{};
   device.fabric = cpu::host_identity();
   device.process = getpid();
+  device.free_bytes = cpu::available_bytes();
   device.num_workers = cpu::kMaxThreads;
   std::snprintf(device.name, sizeof device.name, "CPU with %s", cpu::best_routines().name);
   return device;

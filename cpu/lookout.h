@@ -15,6 +15,8 @@ class Lookout {
  public:
   Lookout(const Windows& windows, ubep_interrupt interrupt) : windows_(windows), interrupt_(interrupt) {}
 
+  void begin_call() { interrupted_.store(false, std::memory_order_relaxed); }
+
   // Only the thread that made the call may run the interrupt check; the others learn of it from that one.
   int idle(bool calling_thread, int peer, int64_t waited_ns) {
     // A yield costs well under a microsecond on a core of one's own, and lets a peer run on a shared one.

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <fstream>
 #include <string>
@@ -28,12 +29,12 @@ uint64_t inode_of(int descriptor) {
   return status.st_ino;
 }
 
-uint64_t available_bytes() {
-  std::ifstream meminfo("/proc/meminfo");
-  std::string field;
-  uint64_t kibibytes = 0;
-  while (meminfo >> field && field != "MemAvailable:") continue;
-  return meminfo >> kibibytes ? kibibytes * 1024 : UINT64_MAX;
+// The number after `field` in a file of words, or its first word if `field` is empty.
+uint64_t read_number(const char* path, const std::string& field, uint64_t otherwise) {
+  std::ifstream file(path);
+  for (std::string word; word != field && file >> word;) continue;
+  uint64_t number = 0;
+  return file >> number ? number : otherwise;
 }
 
 std::string mebibytes(uint64_t bytes) { return std::to_string((bytes + (1 << 20) - 1) >> 20) + " MiB"; }
@@ -56,6 +57,14 @@ uint64_t host_identity() {
   return std::hash<std::string>()(boot + '/' + std::to_string(pids.st_ino) + '/' + std::to_string(getuid()));
 }
 
+uint64_t available_bytes() {
+  const uint64_t host = read_number("/proc/meminfo", "MemAvailable:", UINT64_MAX / 1024) * 1024;
+  const uint64_t limit = read_number("/sys/fs/cgroup/memory.max", "", UINT64_MAX);
+  const char* usage = "/sys/fs/cgroup/memory.stat";
+  const uint64_t used = read_number(usage, "anon", 0) + read_number(usage, "shmem", 0);
+  return std::min(host, limit - std::min(used, limit));
+}
+
 struct Windows::Mapping {
   int descriptor = -1;
   void* first = MAP_FAILED;
@@ -76,11 +85,6 @@ struct Windows::Mapping {
 
 Windows::Windows(int rank, int num_ranks, uint64_t bytes) : rank_(rank), bytes_(bytes), mappings_(num_ranks) {
   const std::string remedy = "; lower max_tokens or free some memory";
-  // Reserving more than there is would not fail: it would wake the out-of-memory killer.
-  if (const uint64_t available = available_bytes(); bytes > available / num_ranks) {
-    throw std::runtime_error(std::to_string(num_ranks) + " windows of " + mebibytes(bytes) + " exceed the " +
-                             mebibytes(available) + " that this host has available" + remedy);
-  }
   Mapping& own = *(mappings_[rank] = std::make_unique<Mapping>());
   own.descriptor = memfd_create("ubep-window", MFD_CLOEXEC);
   check(own.descriptor >= 0 && fchmod(own.descriptor, 0600) == 0, "cannot create a window");

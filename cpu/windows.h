@@ -14,6 +14,10 @@ namespace ubep::cpu {
 // Equal in all processes that can open each other's windows.
 uint64_t host_identity();
 
+// What the host, or this container, can still give. Reserving more would not fail: it would wake the
+// out-of-memory killer.
+uint64_t available_bytes();
+
 class Windows {
  public:
   // Makes this rank's window, zeroed, with all of its pages reserved.

@@ -38,6 +38,21 @@ def test_ctrl_c_ends_a_wait_and_fails_the_buffer_everywhere(group):
 
 
 @pytest.mark.ranks(2)
+def test_a_signal_handler_may_close_the_buffer_during_a_wait(group):
+    def leave(*_):
+        ep.close()
+        raise SystemExit
+
+    with together(group, SETUP.buffer(group, "cpu", "tff")) as ep:
+        if group.rank == 0:
+            previous = signal.signal(signal.SIGUSR1, leave)
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            with pytest.raises(SystemExit):
+                dispatch(ep, group, SETUP.inputs([4, 4]))
+            signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.ranks(2)
 def test_closed_and_dropped_buffers_free_their_windows(group):
     def windows():
         return Path("/proc/self/maps").read_text().count("ubep-window")

@@ -17,8 +17,8 @@ from ubep.scheduler._topology import Topology, num_ranks
 
 # Twice this many nanoseconds still fit in 63 bits.
 _LONGEST_TIMEOUT = 1e9
-# A place in the output is a 32-bit integer.
-_MOST_ROWS = 2**31 - 1
+# Kernels count rows in 32-bit integers, with room to step past the last.
+_MOST_ROWS = 2**30
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,6 @@
 
 namespace ubep::host {
 
-constexpr uint64_t kStatusBytes = 64;
-
 struct Setup {
   std::vector<ubep_device> devices;  // by rank
   int device;

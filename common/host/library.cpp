@@ -75,6 +75,7 @@ int ubep_launch(ubep_buffer* buffer, const ubep_call* call, uint64_t stream) {
 const ubep_fault* ubep_find_fault(ubep_buffer* buffer) {
   const uint32_t* status = buffer->backend->status();
   // Pairs with the drain in Call::report.
-  if (__atomic_load_n(status + ubep::kFaultWords, __ATOMIC_ACQUIRE) == 0) return nullptr;
-  return reinterpret_cast<const ubep_fault*>(status);
+  const uint32_t line = __atomic_load_n(status, __ATOMIC_ACQUIRE);
+  if (line == 0) return nullptr;
+  return reinterpret_cast<const ubep_fault*>(status + line * ubep::kStatusLineBytes / ubep::kWordBytes);
 }

@@ -32,6 +32,7 @@ class Device(NamedTuple):
     package: int
     die: int
     process: int
+    free_bytes: int
     num_workers: int
     name: bytes
 

@@ -19,11 +19,12 @@ from ubep.backends._outputs import Outputs
 from ubep.scheduler._plan import Plan
 
 _DISPATCH, _COMBINE = constants.UBEP_DISPATCH, constants.UBEP_COMBINE
-_signal = threading.local()
+# What a signal handler raised inside a thread's launch.
+_interruptions: dict[int, BaseException] = {}
 
 
 def _keep_exception(_: type[BaseException], error: BaseException, __: TracebackType | None) -> None:
-    _signal.error = error
+    _interruptions[threading.get_ident()] = error
 
 
 @ffi.callback("ubep_interrupt", error=1, onerror=_keep_exception)  # type: ignore[untyped-decorator]
@@ -44,7 +45,9 @@ class NativeEngine:
         self._outputs = Outputs(plan.shapes, device)
         self._num_local_experts = plan.num_local_experts
         self._handle_head: int = library.ubep_handle_words(0, 0)
-        self._lock = threading.Lock()
+        # Re-entrant, because signal handlers run inside a call that waits, and may close the buffer.
+        self._lock = threading.RLock()
+        self._in_call = False
         self._refusal: Exception | None = None
         self._finalizer: weakref.finalize[Any, Any] | None = None
         self.window_bytes: int = library.ubep_window_bytes(native_plan(plan))
@@ -57,7 +60,17 @@ class NativeEngine:
             raise
         _live.add(self)
 
+    def _check_memory(self, devices: list[Device]) -> None:
+        own = devices[self.plan.rank]
+        sharing = sum((each.location, each.die) == (own.location, own.die) for each in devices)
+        if sharing * self.window_bytes > own.free_bytes:
+            raise RuntimeError(
+                f"{sharing} windows of {self.window_bytes >> 20} MiB exceed the {own.free_bytes >> 20} MiB "
+                "that are free; lower max_tokens or free some memory"
+            )
+
     def _create(self, devices: list[Device]) -> bytes:
+        self._check_memory(devices)
         made, ticket = ffi.new("ubep_buffer**"), ffi.new("ubep_ticket*")
         index = self.device.index or 0
         status = self._library.ubep_create(
@@ -123,16 +136,18 @@ class NativeEngine:
         return int(self._library.ubep_handle_rows(ffi.cast("uint32_t*", routing.data_ptr())))
 
     def _run(self, call: bytes) -> None:
-        if not self._lock.acquire(False):
-            raise RuntimeError("another thread is in a call on this buffer; give each thread its own buffer")
+        if self._in_call or not self._lock.acquire(False):
+            raise RuntimeError("this buffer is in another call; give each thread its own buffer")
         try:
             if self._refusal is not None:
                 self._refuse()
+            self._in_call = True
             status = self._launch(self._buffer, call, 0)
-            if status != 0:
+            if status != 0 or _interruptions:
                 self._raise_any_fault()
                 check(self._library, status)
         finally:
+            self._in_call = False
             self._lock.release()
 
     def _refuse(self) -> NoReturn:
@@ -143,8 +158,9 @@ class NativeEngine:
         fault = self._library.ubep_find_fault(self._buffer)
         if fault != ffi.NULL:
             self._refusal = CommError(explain(fault, self.plan))
-            if "error" in vars(_signal):
-                raise vars(_signal).pop("error")
+        if (interruption := _interruptions.pop(threading.get_ident(), None)) is not None:
+            raise interruption
+        if fault != ffi.NULL:
             self._refuse()
 
     def synchronize(self) -> None:
@@ -157,12 +173,12 @@ class NativeEngine:
         with self._lock:
             self._refusal = ValueError("this buffer is closed; make a new one")
             self._outputs = Outputs(self.plan.shapes, self.device)  # frees the recycled memory
-            if self._finalizer is not None:
+            if self._finalizer is not None and not self._in_call:
                 self._finalizer()
 
     def _disown(self) -> None:
         """The child shares the parent's windows but not its threads, so it must neither call nor destroy."""
-        self._lock = threading.Lock()
+        self._lock, self._in_call = threading.RLock(), False
         self._refusal = RuntimeError(
             "this buffer belongs to the process that forked this one; make a new one"
         )
