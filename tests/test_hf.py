@@ -317,6 +317,16 @@ def test_a_rank_that_never_calls_is_named(group):
     group.all_gather(None)
 
 
+@pytest.mark.ranks(2)
+def test_a_rank_that_has_left_is_named(group):
+    model = shard(tiny(), group)
+    if group.rank == 1:
+        ubep.hf.buffer(model).close()
+    else:
+        with pytest.raises(ubep.CommError, match=r"rank 1.*closed"):
+            logits(model, prompt(group))
+
+
 def last_experts(model):
     return model.model.layers[-1].mlp.experts
 

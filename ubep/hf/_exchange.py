@@ -10,6 +10,7 @@ So ranks wait for each other only in the buffer, which notices a peer that has g
 """
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -55,6 +56,8 @@ class Exchange:
         self._last = len(layers) - 1
         self._lock = threading.Lock()
         self._depth = 0
+        # torch.compile must not trace into the buffer.
+        self._leave = torch.compiler.disable(self._leave_block)
         self._failure: CommError | None = None
         # Only the routers know top_k, and each architecture's differently: the first layer to run tells.
         self._open(top_k=1)
@@ -94,7 +97,7 @@ class Exchange:
                     self._ring()
             return out[:, : x.shape[1]].to(x.dtype).contiguous()
 
-    def _leave(self, error: str | None) -> None:
+    def _leave_block(self, error: str | None) -> None:
         with self._lock:
             self._depth -= 1
             if self._depth:
@@ -194,6 +197,8 @@ class Exchange:
             capacity=ranks * self._max_tokens * top_k,  # some routers repeat an expert within a token
             **self._options,
         )
+        # A rank that exits under MPI lingers in MPI_Finalize, so only closing shows its peers that it left.
+        weakref.finalize(self, self.buffer.close)
         self._top_k = top_k
         ids = torch.arange(ranks * stride, device=weight.device).view(ranks, stride)
         # The last entry serves routers that mark an unused slot with num_experts or -1.

@@ -1,7 +1,7 @@
 """Finds the experts in a transformers model, and knows each way in which they are stored and called."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +28,8 @@ class Layer:
     def __init__(self, name: str, module: nn.Module) -> None:
         self.name = name
         self.module: Any = module
-        self.experts: Any = self.module
-        self.num_experts: int = self.experts.num_experts
+        self.experts: Any = module
+        self.num_experts = cast(int, module.num_experts)
 
     @property
     def weight(self) -> Tensor:
