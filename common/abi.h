@@ -47,7 +47,7 @@ typedef struct {
   int32_t line_bytes;     // alignment of everything that is polled
   int32_t flag_bytes;     // room that a flag takes at the start of its block
   int32_t block_bytes;    // a row has one marker per block; 0 makes the whole row one block
-  int32_t atomic_blocks;  // 1: the link writes a block whole; 0: the worker writes its marker last
+  int32_t atomic_blocks;  // 1: the link writes `block_bytes` whole; 0: the worker writes markers last
   int32_t num_workers;
   int32_t num_metadata;                     // workers [0, num_metadata) send the headers
   int32_t first_sender;                     // workers [first_sender, num_workers) send the rows

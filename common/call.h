@@ -61,7 +61,7 @@ class Call {
   // Every wait calls this after each poll that found nothing, and gives up if it returns false.
   UBEP_FN bool keep_waiting(int phase, int peer) {
     if (++polls_ % Worker::kPollsPerCheck != 0) return true;
-    if (has_failed()) return false;
+    if (alarmed()) return false;
     // The poll that just missed began after the peer had gone, so nothing more will come.
     if (peer == gone_) return fail({UBEP_PEER_GONE, phase, peer, 0, 0});
     const int64_t now = worker.clock();
@@ -79,9 +79,9 @@ class Call {
   UBEP_FN void progress() { stalled_ = false; }
 
   // Waits for `count` notes. Headers come from the rank with their index, all others from this rank.
-  UBEP_FN bool await(const Strip& notes, int count, const Frame& frame, int phase) {
+  UBEP_FN bool await(const Strip& notes, int count, int phase) {
     int arrived = 0;
-    while ((arrived += worker.poll_notes(notes.from(arrived), count - arrived, frame, number_)) < count) {
+    while ((arrived += worker.poll_notes(notes.from(arrived), count - arrived, number_)) < count) {
       if (!keep_waiting(phase, phase == UBEP_HEADERS ? arrived : plan.rank)) return false;
     }
     progress();
@@ -94,21 +94,38 @@ class Call {
     if (plan.num_workers == 1) return true;
     worker.draft(0);
     worker.publish(context.barrier(which).at(worker.index()), layout.flag, number_);
-    return await(context.barrier(which), plan.num_workers, layout.flag, UBEP_BARRIER);
+    return await(context.barrier(which), plan.num_workers, UBEP_BARRIER);
   }
 
-  UBEP_FN bool has_failed() { return failed_ || heed(read_alarms()); }
-
-  // Tells every rank, this one included. Returns false, for its callers to pass on.
+  // Returns false, for its callers to pass on. The rest waits for `end`, so that it is compiled only once.
   UBEP_FN bool fail(const Finding& finding) {
-    if (has_failed()) return false;
+    finding_ = finding;
+    return false;
+  }
+
+  // Drains, makes a failure known to the peers and the host, and returns whether there is one.
+  UBEP_FN bool end() {
+    worker.drain();
+    if (!alarmed() && finding_.kind != 0) announce();
+    if (finder_ >= 0) report();
+    return finder_ >= 0;
+  }
+
+ private:
+  struct Alarms {
+    uint32_t even, odd;
+  };
+
+  UBEP_FN bool alarmed() { return finder_ >= 0 || heed(read_alarms()); }
+
+  UBEP_FN void announce() {
     const Words fault = worker.draft(kFaultWords);
-    set_pair(fault, 0, uint32_t(finding.kind) | uint64_t(finding.phase) << 32);
+    set_pair(fault, 0, uint32_t(finding_.kind) | uint64_t(finding_.phase) << 32);
     set_pair(fault, 2, args.operation | uint64_t(plan.rank) << 32);
-    set_pair(fault, 4, uint32_t(finding.peer));
+    set_pair(fault, 4, uint32_t(finding_.peer));
     set_pair(fault, 6, number_);
-    set_pair(fault, 8, uint64_t(finding.got));
-    set_pair(fault, 10, uint64_t(finding.expected));
+    set_pair(fault, 8, uint64_t(finding_.got));
+    set_pair(fault, 10, uint64_t(finding_.expected));
     for (int rank = 0; rank < plan.num_ranks; ++rank) {
       worker.write(context.faults(window(rank)).at(plan.rank), kFaultWords);
     }
@@ -117,14 +134,8 @@ class Call {
     for (int rank = 0; rank < plan.num_ranks; ++rank)
       worker.write(context.alarms(window(rank)).at(half()), 1);
     worker.drain();
-    report(plan.rank);
-    return false;
+    finder_ = plan.rank;
   }
-
- private:
-  struct Alarms {
-    uint32_t even, odd;
-  };
 
   UBEP_FN int table(int start, int index) const { return int(tables_.get(start + index)); }
 
@@ -146,13 +157,12 @@ class Call {
     const uint32_t current = half() == 0 ? alarms.even : alarms.odd;
     const uint32_t other = half() == 0 ? alarms.odd : alarms.even;
     const uint32_t alarm = concerns(other) ? other : current;
-    if (concerns(alarm)) report(int(((alarm & 0xFFFF) - 1) % uint32_t(plan.num_ranks)));
-    return failed_;
+    if (concerns(alarm)) finder_ = int(((alarm & 0xFFFF) - 1) % uint32_t(plan.num_ranks));
+    return finder_ >= 0;
   }
 
-  UBEP_FN void report(int finder) {
-    failed_ = true;
-    const Words fault = worker.read(kAlarmStage, context.faults(context.window).at(finder), kFaultWords);
+  UBEP_FN void report() {
+    const Words fault = worker.read(kAlarmStage, context.faults(context.window).at(finder_), kFaultWords);
     worker.settle();
     worker.draft(kFaultWords).fill(fault, kFaultWords);
     worker.write(context.status_fault(worker.index()), kFaultWords);
@@ -165,8 +175,9 @@ class Call {
   uint64_t number_ = 0;
   int64_t stalled_at_ = 0;
   uint32_t polls_ = 0;
-  int gone_ = -1;
-  bool stalled_ = false, failed_ = false;
+  Finding finding_{};
+  int gone_ = -1, finder_ = -1;
+  bool stalled_ = false;
 };
 
 }  // namespace ubep

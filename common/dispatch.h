@@ -27,7 +27,7 @@ class Dispatch {
       send_headers();
       send_rows();
       if (call_.leads() && !publish_sums(call_)) return false;
-      if (!call_.await(call_.context.sums(), 1, call_.layout.sums_note, UBEP_SUMS)) return false;
+      if (!call_.await(call_.context.sums(), 1, UBEP_SUMS)) return false;
     }
     sums_ = worker_.fetch(kSumsStage, call_.context.sums(), 1, call_.layout.sums_note).words;
     worker_.settle();

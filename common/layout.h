@@ -19,15 +19,13 @@ namespace ubep {
 
 // How a payload is cut into blocks. A block's first 8 bytes are its marker. If `flag_bytes` is not 0,
 // the marker is a flag and the payload starts after `flag_bytes`; otherwise the marker is payload.
-// A note is a message of words whose frame has flags; it counts once they all equal the call number.
+// A note is a message of words in one block with a flag; it counts once that equals the call number.
 struct Frame {
   int32_t block_bytes, flag_bytes, blocks, bytes;
 
   UBEP_FN int block_payload() const { return block_bytes - flag_bytes; }
   UBEP_FN int words() const { return bytes / kWordBytes; }
-  UBEP_FN Frame first_words(int count) const {
-    return {block_bytes, flag_bytes, ceil_div(count * kWordBytes, block_payload()), count * kWordBytes};
-  }
+  UBEP_FN Frame first_words(int count) const { return {block_bytes, flag_bytes, blocks, count * kWordBytes}; }
 };
 
 // Equal things at equal distances.

@@ -49,15 +49,14 @@ UBEP_FN void send_combine_headers(Call<Worker>& call, uint64_t expected) {
   }
 }
 
-// Waits for every header and checks that all ranks are in the same call. A rank in dispatch may wait for
-// blocks that a rank in combine never sends, but then that one finds the mismatch.
+// Waits for every header and checks that all ranks are in the same call.
 template <class Worker>
 UBEP_FN bool await_headers(Call<Worker>& call, uint64_t expected, Table<typename Worker::Words>& headers) {
   const Layout& layout = call.layout;
   const bool dispatch = call.args.operation == UBEP_DISPATCH;
   const Frame needed = layout.header.first_words(dispatch ? layout.header_bitmap : 2);
   const Strip strip = call.context.headers(call.context.window, call.half());
-  if (!call.await(strip, call.plan.num_ranks, dispatch ? layout.header : needed, UBEP_HEADERS)) return false;
+  if (!call.await(strip, call.plan.num_ranks, UBEP_HEADERS)) return false;
   headers = call.worker.fetch(kHeaderStage, strip, call.plan.num_ranks, needed);
   call.worker.settle();
   for (int rank = 0; rank < call.plan.num_ranks; ++rank) {

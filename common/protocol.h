@@ -46,8 +46,7 @@ UBEP_FN void run(Worker& worker, const Context& context, const ubep_call& args) 
     const bool began = call.begin();
     if (began && args.operation == UBEP_DISPATCH) Dispatch<Policy, Worker>(call).run();
     if (began && args.operation == UBEP_COMBINE) Combine<Policy, Worker>(call).run();
-    worker.drain();
-    if (call.has_failed()) show_failure(call, began);
+    if (call.end()) show_failure(call, began);
   }
   worker.drain();
 }

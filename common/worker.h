@@ -11,7 +11,7 @@
 //   settle()                    completes the reads and fetches
 //   draft(words)                a fresh message, which the next two verbs send, as often as asked
 //   write(address, words)       the draft's words as they are
-//   publish(address, frame, flag)  the draft as a note; no flag is ever seen before its block's payload
+//   publish(address, frame, flag)  the draft as a note; the flag is never seen before the words
 //   drain()                     returns once everything written so far is visible to all
 //
 // Routing. A slot's key is its destination's place in the mapper's order. It has none if it is dead or
@@ -35,7 +35,7 @@
 //   poison(address, rows)       rows of NaN
 //
 // Arrival
-//   poll_notes(strip, count, frame, flag)  how many notes in a row, from the first, have all their flags
+//   poll_notes(strip, count, flag)  how many notes in a row, from the first, have that flag
 //   poll_cells(cells, list, count, watch)  looks at up to kMaxBatch cells; what it sees of a block's marker
 //                               holds for every later load of that block
 //   arm(address, frame, value)  sets every marker of a row that has been used
@@ -112,7 +112,7 @@ struct Watch {
 
 template <class Words>
 struct Arrivals {
-  uint32_t sealed;        // a bit for each cell whose trailer has its flags, or that has no trailer
+  uint32_t sealed;        // a bit for each cell whose trailer has its flag, or that has no trailer
   Words matches;          // for each sealed cell, the row's markers that equal Watch::marker
   Table<Words> trailers;  // of the sealed cells
 };

@@ -1,5 +1,5 @@
 // A CPU thread as a worker; common/worker.h has the contract. Nothing is written atomically here but a
-// marker, so every note is one block, and each marker is stored last.
+// marker, so each marker is stored last.
 #pragma once
 
 #include <chrono>
@@ -43,7 +43,7 @@ class alignas(64) Worker : public Routing, public RowMover {
     std::atomic_thread_fence(std::memory_order_seq_cst);
   }
 
-  int poll_notes(const Strip& notes, int count, const Frame&, uint64_t flag) const {
+  int poll_notes(const Strip& notes, int count, uint64_t flag) const {
     int arrived = 0;
     while (arrived < count && load_marker(notes.at(arrived)) == flag) ++arrived;
     if (arrived < count) spin_once();

@@ -17,12 +17,9 @@ inline Frame make_frame(int block_bytes, int flag_bytes, int bytes) {
 
 inline uint64_t span(const Frame& frame) { return uint64_t(frame.blocks) * frame.block_bytes; }
 
-// Where blocks are not atomic, a note is one block whose flag is written last.
 inline Frame note_frame(const ubep_plan& plan, int words) {
   const int bytes = words * kWordBytes;
-  const int block =
-      plan.atomic_blocks ? plan.block_bytes : int(align(plan.flag_bytes + bytes, plan.line_bytes));
-  return make_frame(block, plan.flag_bytes, bytes);
+  return make_frame(int(align(plan.flag_bytes + bytes, plan.line_bytes)), plan.flag_bytes, bytes);
 }
 
 inline void frame_rows(const ubep_plan& plan, Layout& layout) {
