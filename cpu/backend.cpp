@@ -69,7 +69,6 @@ class Backend final : public host::Backend {
   };
 
   void work(Worker& worker) const {
-    worker.expect(*call_);
     switch (context_.plan.protocol) {
       case UBEP_TFF:
         return run<Tff>(worker, context_, *call_);

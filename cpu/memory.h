@@ -37,6 +37,36 @@ inline void spin_once() {
 #endif
 }
 
+// Stores markers after the streaming stores that they vouch for. A fence waits for memory, so one serves
+// several rows: their markers queue here, and the worker flushes them before it waits for anything.
+class MarkerQueue {
+ public:
+  void streamed(int bytes) { unfenced_bytes_ += bytes; }
+
+  void store(Address address, uint64_t value) {
+    if (unfenced_bytes_ == 0) return store_marker(address, value);
+    queued_[size_++] = {address, value};
+    if (size_ == kCapacity || unfenced_bytes_ >= kMostUnfencedBytes) flush();
+  }
+
+  void flush() {
+    if (unfenced_bytes_ == 0) return;
+    finish_streaming();
+    for (int index = 0; index < size_; ++index) store_marker(queued_[index].address, queued_[index].value);
+    size_ = unfenced_bytes_ = 0;
+  }
+
+ private:
+  static constexpr int kCapacity = 64;
+  static constexpr int kMostUnfencedBytes = 128 << 10;
+
+  struct {
+    Address address;
+    uint64_t value;
+  } queued_[kCapacity];
+  int size_ = 0, unfenced_bytes_ = 0;
+};
+
 // Views global memory in place, where others may be writing, hence the atomic accesses.
 struct Words {
   uint32_t* first;

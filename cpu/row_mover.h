@@ -19,16 +19,6 @@ class RowMover {
         arithmetic_(routines.by_dtype[plan_.dtype]),
         quantized_(ceil_div(layout_.rows[UBEP_FP8].bytes, sizeof(float))) {}
 
-  // Rows that will have left the cache by the time they are read are better streamed past it, which also
-  // saves reading the lines that they overwrite.
-  void expect(const ubep_call& call) {
-    const uint64_t bytes = call.num_tokens * plan_.top_k * layout_.rows[call.format].bytes;
-    static const uint64_t a = getenv("T_SEND") ? atol(getenv("T_SEND")) : 4 << 20;
-    static const uint64_t b = getenv("T_PLACE") ? atol(getenv("T_PLACE")) : 4 << 20;
-    stream_ = bytes >= a;
-    stream_place_ = bytes >= b;
-  }
-
   uint32_t load_token(Address address, int format) {
     const int bytes = layout_.rows[format].bytes;
     row_frame_ = {bytes, 0, 1, bytes};
@@ -57,17 +47,20 @@ class RowMover {
     return count;
   }
 
-  void send_row(Address address, const Frame& frame, Stamp stamp) const {
+  void send_row(Address address, const Frame& frame, Stamp stamp) {
     const bool flagged = frame.flag_bytes != 0;
     const int skip = flagged ? 0 : kMarkerBytes;
+    // A cached store must first take its line back from the peer that read it two calls ago. Streaming
+    // loses a little between cores that share a cache, and nearly halves the time between those that do not.
+    const bool stream = frame.block_bytes >= kLeastStreamedBytes;
     for (int block = 0; block < frame.blocks; ++block, address += frame.block_bytes) {
       const int begin = block * frame.block_payload();
       const int bytes = std::min(frame.block_payload(), frame.bytes - begin);
       char* target = at(address) + frame.flag_bytes + skip;
-      if (bytes > skip) routines_.scatter(row_ + begin + skip, &target, 1, bytes - skip, stream_);
-      if (stream_) finish_streaming();
+      if (bytes > skip) routines_.scatter(row_ + begin + skip, &target, 1, bytes - skip, stream);
+      if (stream) markers_.streamed(bytes);
       const uint64_t own = flagged ? stamp.from : marker(frame, block);
-      store_marker(address, own == stamp.from ? stamp.to : own);
+      markers_.store(address, own == stamp.from ? stamp.to : own);
     }
   }
 
@@ -101,7 +94,12 @@ class RowMover {
     std::fill_n(at(address), size_t(rows) * layout_.row_bytes, -1);
   }
 
+ protected:
+  MarkerQueue markers_;
+
  private:
+  static constexpr int kLeastStreamedBytes = 1024;
+
   int fp8_scales() const { return round_up(plan_.hidden, kWordBytes); }
 
   // Zeros follow a row that ends inside its last marker.
@@ -127,8 +125,7 @@ class RowMover {
       for (int place = 0; place < count; ++place) {
         targets[place] = at(rows.at(int(places.get(place)))) + (begin - bytes.begin);
       }
-      routines_.scatter(row_ + begin + blocks * row_frame_.flag_bytes, targets, count, end - begin,
-                        stream_place_);
+      routines_.scatter(row_ + begin + blocks * row_frame_.flag_bytes, targets, count, end - begin, false);
     }
   }
 
@@ -139,7 +136,6 @@ class RowMover {
   std::vector<float> quantized_;
   const char* row_ = nullptr;
   Frame row_frame_{};
-  bool stream_ = false, stream_place_ = false;
 };
 
 }  // namespace ubep::cpu

@@ -8,28 +8,44 @@ namespace ubep::cpu {
 namespace {
 
 constexpr int kLineBytes = 64;
+constexpr int kPrefetchBytes = 512;
 constexpr int kFp8Channels = 128;
 
-// Streams whole cache lines only: a partial one would be read from memory after all.
-void stream_copy(char* target, const char* source, size_t bytes) {
-  const size_t to_line = -reinterpret_cast<uintptr_t>(target) % kLineBytes;
-  size_t at = to_line < bytes ? to_line : bytes;
-  if (at > 0) memcpy(target, source, at);
-  for (; at + kLineBytes <= bytes; at += kLineBytes) {
-    for (int part = 0; part < kLineBytes; part += kVectorBytes) {
-      stream(target + at + part, load<Bits>(source + at + part));
+// Reads each piece once for all the targets, which keeps several streams of stores in flight.
+template <bool kStream>
+size_t scatter_pieces(const char* source, char* const* targets, int num_targets, size_t at, size_t bytes) {
+  constexpr int kVectors = kVectorBytes == 64 ? 4 : 8, kPieceBytes = kVectors * kVectorBytes;
+  for (; at + kPieceBytes <= bytes; at += kPieceBytes) {
+    Bits piece[kVectors];
+#pragma GCC unroll 8
+    for (int part = 0; part < kVectors; ++part) {
+      const char* from = source + at + part * kVectorBytes;
+      // The hardware's own prefetch stops at each page.
+      if (part * kVectorBytes % kLineBytes == 0) __builtin_prefetch(from + kPrefetchBytes);
+      piece[part] = load<Bits>(from);
+    }
+    for (int target = 0; target < num_targets; ++target) {
+      char* to = targets[target] + at;
+#pragma GCC unroll 8
+      for (int part = 0; part < kVectors; ++part) {
+        kStream ? stream(to + part * kVectorBytes, piece[part])
+                : store(to + part * kVectorBytes, piece[part]);
+      }
     }
   }
-  if (at < bytes) memcpy(target + at, source + at, bytes - at);
+  return at;
 }
 
 void scatter(const char* source, char* const* targets, int num_targets, size_t bytes, bool streaming) {
+  // Only whole cache lines are streamed: a partial one would be read from memory after all.
+  const auto to_line = [&](int target) { return -reinterpret_cast<uintptr_t>(targets[target]) % kLineBytes; };
+  const size_t head = to_line(0) < bytes ? to_line(0) : bytes;
+  for (int target = 1; target < num_targets; ++target) streaming &= to_line(target) == head;
+  const size_t tail =
+      (streaming ? scatter_pieces<true> : scatter_pieces<false>)(source, targets, num_targets, head, bytes);
   for (int target = 0; target < num_targets; ++target) {
-    if (streaming) {
-      stream_copy(targets[target], source, bytes);
-    } else {
-      memcpy(targets[target], source, bytes);
-    }
+    if (head > 0) memcpy(targets[target], source, head);
+    if (tail < bytes) memcpy(targets[target] + tail, source + tail, bytes - tail);
   }
 }
 

@@ -15,7 +15,7 @@ struct Arithmetic {
 
 struct RowRoutines {
   const char* name;
-  // Copies to each target. With `stream` the stores may bypass the cache, and need a store fence.
+  // Copies to one or more targets. With `stream` the stores may bypass the cache, and need a store fence.
   void (*scatter)(const char* source, char* const* targets, int num_targets, size_t bytes, bool stream);
   Arithmetic by_dtype[3];
 };

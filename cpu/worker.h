@@ -35,15 +35,16 @@ class alignas(64) Worker : public Routing, public RowMover {
   void write(Address address, int words) { Words{at<uint32_t>(address)}.fill(draft(words), words); }
   void publish(Address address, const Frame& frame, uint64_t flag) {
     write(address + frame.flag_bytes, frame.words());
-    store_marker(address, flag);
+    markers_.store(address, flag);
   }
   // A full fence: show_failure needs this worker's results to be visible before it reads the alarm.
-  void drain() const {
-    finish_streaming();
+  void drain() {
+    markers_.flush();
     std::atomic_thread_fence(std::memory_order_seq_cst);
   }
 
-  int poll_notes(const Strip& notes, int count, uint64_t flag) const {
+  int poll_notes(const Strip& notes, int count, uint64_t flag) {
+    markers_.flush();
     int arrived = 0;
     while (arrived < count && load_marker(notes.at(arrived)) == flag) ++arrived;
     if (arrived < count) spin_once();
@@ -51,6 +52,7 @@ class alignas(64) Worker : public Routing, public RowMover {
   }
 
   Arrivals<Words> poll_cells(const Cells& cells, const Words& list, int count, const Watch& watch) {
+    markers_.flush();
     Arrivals<Words> seen{0, {matches_}, {{trailers_}, cells.trailer.words()}};
     for (int index = 0; index < count; ++index) {
       const int cell = int(list.get(index));

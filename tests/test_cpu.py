@@ -7,6 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from launch import launch
 from rounds import Setup, dispatch, round_trip, together
 
 import ubep
@@ -68,3 +69,16 @@ def test_closed_and_dropped_buffers_free_their_windows(group):
         else:
             del ep
         assert windows() == before
+
+
+def test_a_rank_that_exits_under_mpirun_without_closing_is_named():
+    program = """
+import torch, ubep
+group = ubep.init()
+ep = ubep.Buffer(group, num_experts=2, hidden=8, top_k=1, max_tokens=1, timeout=60)
+if group.rank == 0:
+    ep.dispatch(torch.zeros(0, 8, dtype=torch.bfloat16), torch.zeros(0, 1, dtype=torch.int64))
+"""
+    done = launch("mpirun", 2, "-c", program)
+    assert done.returncode != 0
+    assert "rank 1 has exited or closed its buffer" in done.stderr

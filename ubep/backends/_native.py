@@ -1,5 +1,6 @@
 """One buffer in a native library: its set-up, its launches and its teardown."""
 
+import atexit
 import os
 import threading
 import weakref
@@ -79,8 +80,7 @@ class NativeEngine:
         check(self._library, status)
         self._buffer = made[0]
         self._finalizer = weakref.finalize(self, self._library.ubep_destroy, self._buffer)
-        # At exit a daemon thread may still be inside a call, and the system frees everything anyway.
-        self._finalizer.atexit = False
+        self._finalizer.atexit = False  # _close_idle knows which are safe to destroy
         return bytes(ffi.buffer(ticket))
 
     def _connect(self, tickets: list[bytes]) -> None:
@@ -192,6 +192,14 @@ _live: weakref.WeakSet[NativeEngine] = weakref.WeakSet()
 def _disown_all() -> None:
     for engine in _live:
         engine._disown()
+
+
+@atexit.register
+def _close_idle() -> None:
+    """A rank that exits under MPI lingers in MPI_Finalize, so only closing shows its peers that it has left."""
+    for engine in _live:
+        if not engine._in_call:
+            engine.close()
 
 
 os.register_at_fork(after_in_child=_disown_all)

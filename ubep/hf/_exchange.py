@@ -10,7 +10,6 @@ So ranks wait for each other only in the buffer, which notices a peer that has g
 """
 
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -197,8 +196,6 @@ class Exchange:
             capacity=ranks * self._max_tokens * top_k,  # some routers repeat an expert within a token
             **self._options,
         )
-        # A rank that exits under MPI lingers in MPI_Finalize, so only closing shows its peers that it left.
-        weakref.finalize(self, self.buffer.close)
         self._top_k = top_k
         ids = torch.arange(ranks * stride, device=weight.device).view(ranks, stride)
         # The last entry serves routers that mark an unused slot with num_experts or -1.
