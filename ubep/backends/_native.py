@@ -196,7 +196,7 @@ def _disown_all() -> None:
 
 @atexit.register
 def _close_idle() -> None:
-    """A rank that exits under MPI lingers in MPI_Finalize, so only closing shows its peers that it has left."""
+    """A rank that exits under MPI lingers in MPI_Finalize, so only closing shows that it has left."""
     for engine in _live:
         if not engine._in_call:
             engine.close()
