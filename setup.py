@@ -14,7 +14,7 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-SOURCE_FOLDERS = ["common", "cpu"]
+SOURCE_FOLDERS = ["ascend_c", "common", "cpu", "sim"]
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 # A fused multiply-add would change the bits of combine.
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall", "-Wextra", "-I."]
@@ -39,6 +39,12 @@ def cpu_units() -> list[Unit]:
         for name, flags in instruction_sets.items()
     ]
     return [Unit("cpu/backend.cpp"), Unit("cpu/windows.cpp"), Unit("common/host/library.cpp"), *rows]
+
+
+def ascend_sim_units() -> list[Unit]:
+    model = [Unit(str(path), ("-Isim/aiv",)) for path in sorted(Path("sim").rglob("*.cpp"))]
+    kernels = Unit("ascend_c/kernels.asc", ("-Isim/aiv", "-x", "c++"))
+    return [kernels, *model, Unit("cpu/windows.cpp"), Unit("common/host/library.cpp")]
 
 
 LIBRARIES = {"cpu": cpu_units()} if sys.platform == "linux" else {}

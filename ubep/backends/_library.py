@@ -21,6 +21,8 @@ class Backend:
 
 BACKENDS = {
     "cpu": Backend("cpu", "cpu", PROFILES["cpu"], "Linux and a C++17 compiler"),
+    "ascend": Backend("ascend", "npu", PROFILES["ascend"], "CANN 8.5 or later, with its set_env.sh sourced"),
+    "ascend-sim": Backend("ascend-sim", "cpu", PROFILES["ascend"], "Linux and a C++17 compiler"),
 }
 
 

@@ -27,4 +27,15 @@ PROFILES = {
         quants=("int8", "fp8"),
         costs=Costs(per_expert=0.002, per_byte=1e-4, metadata_start=0.2, send_start=0.2),
     ),
+    # The 512-byte block and the choice of protocol are the UBEP paper's. The costs are estimates from the
+    # published rates of one vector core, not measurements.
+    "ascend": Profile(
+        line_bytes=512,
+        flag_bytes=32,
+        atomic_bytes=512,
+        protocol="sp",
+        workers=None,
+        quants=("int8",),
+        costs=Costs(per_expert=0.2, per_byte=5e-5, metadata_start=3.0, send_start=3.0),
+    ),
 }
