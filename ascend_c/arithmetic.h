@@ -1,0 +1,106 @@
+// Quantising and summing tiles. The vector unit has no bf16 arithmetic, so everything goes through fp32.
+#pragma once
+
+#include "ascend_c/vector.h"
+
+namespace ubep::ascend {
+
+union FloatBits {
+  uint32_t bits;
+  float value;
+};
+
+UBEP_FN float as_float(uint32_t bits) {
+  FloatBits both;
+  both.bits = bits;
+  return both.value;
+}
+
+UBEP_FN uint32_t as_bits(float value) {
+  FloatBits both;
+  both.value = value;
+  return both.bits;
+}
+
+// CANN's dynamic int8: values times `factor`, and `scale` to undo it. A factor of 0 gives zeros.
+struct Int8Scale {
+  float factor;
+  uint32_t scale;
+};
+
+UBEP_FN Int8Scale int8_scale(uint32_t largest_bits) {
+  constexpr uint32_t kTiny = (127 - 100) << 23, kInfinity = 255u << 23;
+  if (largest_bits < kTiny) return {0.0f, 0};
+  if (largest_bits >= kInfinity) return {0.0f, largest_bits};
+  const float factor = 127.0f / as_float(largest_bits);
+  return {factor, as_bits(1.0f / factor)};
+}
+
+class Arithmetic {
+ public:
+  UBEP_FN Arithmetic(const Context& context, const Staging& staging)
+      : dtype_(context.plan.dtype),
+        values_(staging.work.part(0, staging.tile_elements * kWordBytes)),
+        other_(staging.work.part(1, staging.tile_elements * kWordBytes)) {}
+
+  // Makes a tile the current values.
+  UBEP_FN void widen(Region input, int count) const {
+    if (dtype_ == UBEP_BF16)
+      vector::cast<float, bfloat16_t>(values_, input, vector::RoundMode::CAST_NONE, count);
+    if (dtype_ == UBEP_FP16) vector::cast<float, half>(values_, input, vector::RoundMode::CAST_NONE, count);
+    if (dtype_ == UBEP_FP32) vector::copy(values_, input, count * kWordBytes);
+  }
+
+  // The bits of the values' largest magnitude. They are compared as integers, so that a NaN wins.
+  UBEP_FN uint32_t largest_magnitude(int count) const {
+    constexpr int kUnitWords = kUnitBytes / kWordBytes;
+    vector::magnitude(other_, values_, count);
+    while (count > kUnitWords) {
+      const int kept = round_up(ceil_div(count, 2), kUnitWords);
+      vector::max_of_ints(other_, other_.from(kept * kWordBytes), count - kept);
+      count = kept;
+    }
+    UBEP_SYNC(V_S);
+    uint32_t largest = 0;
+    for (int index = 0; index < count; ++index) largest = greater(largest, Words{other_, 0}.get(index));
+    UBEP_SYNC(S_V);  // before V writes there again
+    return largest;
+  }
+
+  // Uses up the values. The result is filled up to a whole unit with zeros.
+  UBEP_FN Region to_int8(float factor, int count) const {
+    const bool zeros = factor == 0.0f;
+    if (!zeros) {
+      vector::scale(values_, values_, factor, count);
+      // There is no cast from float to int8, and rounding on the way to half would round twice.
+      vector::cast<float, float>(values_, values_, vector::RoundMode::CAST_RINT, count);
+      vector::cast<half, float>(other_, values_, vector::RoundMode::CAST_NONE, count);
+    }
+    vector::fill<int32_t>(values_, 0, whole_units(count) / kWordBytes);
+    if (!zeros) vector::cast<int8_t, half>(values_, other_, vector::RoundMode::CAST_NONE, count);
+    return values_;
+  }
+
+  UBEP_FN void clear_sum(int count) const {
+    vector::fill(other_, 0.0f, whole_units(count * kWordBytes) / kWordBytes);
+  }
+
+  // Two instructions, so that the product is rounded before it is added.
+  UBEP_FN void add_to_sum(float weight, int count) const {
+    vector::scale(values_, values_, weight, count);
+    vector::add(other_, other_, values_, count);
+  }
+
+  UBEP_FN void round_sum(Region output, int count) const {
+    if (dtype_ == UBEP_BF16)
+      vector::cast<bfloat16_t, float>(output, other_, vector::RoundMode::CAST_RINT, count);
+    if (dtype_ == UBEP_FP16) vector::cast<half, float>(output, other_, vector::RoundMode::CAST_RINT, count);
+    if (dtype_ == UBEP_FP32) vector::copy(output, other_, count * kWordBytes);
+  }
+
+ private:
+  const int dtype_;
+  const Region values_, other_;
+};
+
+}  // namespace ubep::ascend

@@ -1,0 +1,87 @@
+// Fits a buffer's shapes into UB. Tables get what they need, and the row tiles the rest. Host code.
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+#include "ascend_c/staging.h"
+
+namespace ubep::ascend {
+
+// Ascend C reserves the top 8 of the core's 192 KiB.
+constexpr uint32_t kUsableBytes = 184 << 10;
+
+namespace detail {
+
+constexpr int kMaxTileSlots = 2048;
+constexpr int kResultsAtOnce = 8;  // of compares over that many slots
+// A full ring stalls the core until its writes have landed, which this makes once in 24 messages.
+constexpr int kRingBytes = 24 * kBlockBytes;
+
+inline Staging draw(const Context& context, int tile_elements, uint32_t& used) {
+  const ubep_plan& plan = context.plan;
+  const Layout& layout = context.layout;
+  used = 0;
+  const auto take = [&used](int bytes) {
+    const Region region{used, uint32_t(round_up(bytes, kUnitBytes))};
+    used += region.bytes;
+    return region;
+  };
+  const auto units = [](int words) { return round_up(words * kWordBytes, kUnitBytes); };
+
+  Staging staging{};
+  staging.tile_elements = tile_elements;
+  staging.tile_tokens =
+      std::min(round_up(plan.max_tokens, kRepeat), kMaxTileSlots / plan.top_k / kRepeat * kRepeat);
+  const int tile_bytes = tile_elements * (layout.row_bytes / plan.hidden);
+  const int tile_blocks = ceil_div(tile_bytes, kBlockBytes - layout.rows[UBEP_PLAIN].flag_bytes);
+  const int slot_bytes = staging.tile_tokens * plan.top_k * kWordBytes;
+
+  staging.drafts =
+      take(std::max(kRingBytes, round_up(kUnitBytes + units(largest_draft(context)), kBlockBytes)));
+  staging.outputs = take(2 * tile_blocks * kBlockBytes);
+  staging.markers = take(kMaxMarkers * kUnitBytes);
+  staging.stamps = take(tile_blocks * kUnitBytes);
+  staging.zeroed = {0, used};
+
+  staging.inputs = take(2 * tile_bytes);
+  staging.work = take(std::max(2 * tile_elements * kWordBytes, kRoutingArrays * slot_bytes));
+  staging.marker_bits = take(2 * kMaxMarkers);
+  staging.matches = take(kMaxBatch * kWordBytes);
+  staging.trailers = take(kMaxBatch * units(layout.trailer.words()));
+  staging.experts = take(slot_bytes);
+  staging.keys = take(slot_bytes);
+  staging.ramp = take(kRepeat * kWordBytes);
+  staging.routing_bits = take(kResultsAtOnce * kMaxTileSlots / 8);
+  staging.bitmap = take(round_up(plan.max_tokens, kRepeat) / 8);
+  staging.counts = take(plan.max_local_experts * kWordBytes);
+  staging.scratch = take(kScratchWords * kWordBytes);
+  for (Stage stage : {kCallStage, kAlarmStage, kOddAlarmStage})
+    staging.stages[stage] = take(units(kFaultWords));
+  for (Stage stage : {kListStage, kPlaceStage, kWeightStage}) staging.stages[stage] = take(units(kListWords));
+  staging.stages[kTableStage] = take(units(layout.index.words));
+  staging.stages[kHeaderStage] = take(plan.num_ranks * units(layout.header_bitmap));
+  staging.stages[kSumsStage] = take(layout.sums_note.bytes);
+  staging.stages[kBitmapStage] = take(layout.headers_per_fetch * units(layout.header.words()));
+  return staging;
+}
+
+}  // namespace detail
+
+inline Staging make_staging(const Context& context) {
+  const ubep_plan& plan = context.plan;
+  // An int8 tile has a byte for each element, so this many of them fill a block.
+  const int step = kBlockBytes - context.layout.rows[UBEP_PLAIN].flag_bytes;
+  uint32_t used = 0;
+  for (int elements = round_up(plan.hidden, step); elements > 0; elements -= step) {
+    const Staging staging = detail::draw(context, elements, used);
+    if (used <= kUsableBytes) return staging;
+  }
+  throw std::runtime_error(std::to_string(plan.num_ranks) + " ranks, " + std::to_string(plan.num_experts) +
+                           " experts and max_tokens=" + std::to_string(plan.max_tokens) + " need " +
+                           std::to_string(used >> 10) + " KiB on each vector core, which has " +
+                           std::to_string(kUsableBytes >> 10) + "; lower max_tokens or use fewer ranks");
+}
+
+}  // namespace ubep::ascend

@@ -1,0 +1,77 @@
+// The staging verbs on a vector core: small reads, and messages that the scalar unit composes.
+#pragma once
+
+#include "ascend_c/vector.h"
+
+namespace ubep::ascend {
+
+class Messages {
+ public:
+  UBEP_FN Messages(const Context& context, const Staging& staging)
+      : staging_(staging), atomic_blocks_(context.plan.atomic_blocks != 0) {
+    vector::fill<int32_t>(staging.zeroed, 0, int(staging.zeroed.bytes) / kWordBytes);
+    UBEP_SYNC(V_S);
+  }
+
+  UBEP_FN Words scratch() const { return {staging_.scratch, 0}; }
+
+  UBEP_FN Words read(Stage stage, Address address, int words) const {
+    return read_into(staging_.stages[stage], Strip{address, 0}, 1, words).words;
+  }
+
+  UBEP_FN Table<Words> fetch(Stage stage, const Strip& notes, int count, const Frame& frame) const {
+    return read_into(staging_.stages[stage], Strip{notes.first + frame.flag_bytes, notes.stride}, count,
+                     frame.words());
+  }
+
+  static UBEP_FN Table<Words> read_into(Region region, const Strip& from, int count, int words) {
+    UBEP_SYNC(S_MTE2);  // the scalar unit has read what was there
+    load_pieces(region, from, count, words * kWordBytes);
+    return {{region, 0}, whole_units(words * kWordBytes) / kWordBytes};
+  }
+
+  static UBEP_FN void settle() { UBEP_SYNC(MTE2_S); }
+
+  // A draft starts with a unit for its flag and takes whole blocks, so that it can leave as it lies.
+  UBEP_FN Words draft(int words) {
+    const uint32_t bytes = uint32_t(round_up(kUnitBytes + words * kWordBytes, kBlockBytes));
+    if (ring_used_ + bytes > staging_.drafts.bytes) {
+      UBEP_SYNC(MTE3_S);  // the ring's earlier drafts have left
+      ring_used_ = 0;
+    }
+    draft_ = {staging_.drafts.address + ring_used_, bytes};
+    ring_used_ += bytes;
+    flagged_ = false;
+    return {draft_.from(kUnitBytes), 0};
+  }
+
+  UBEP_FN void write(Address address, int words) const {
+    UBEP_SYNC(S_MTE3);
+    store(address, draft_.from(kUnitBytes), words * kWordBytes);
+  }
+
+  UBEP_FN void publish(Address address, const Frame& frame, uint64_t flag) {
+    // An earlier copy of this draft may be reading its flag.
+    if (!flagged_) set_pair(Words{draft_, 0}, 0, flag);
+    flagged_ = true;
+    UBEP_SYNC(S_MTE3);
+    if (frame.bytes == 0 || (atomic_blocks_ && kUnitBytes + frame.bytes <= kBlockBytes)) {
+      return store_blocks(address, draft_, 1);
+    }
+    store(address + kUnitBytes, draft_.from(kUnitBytes), frame.bytes);
+    AscendC::PipeBarrier<PIPE_MTE3>();  // the words have landed before the flag leaves
+    store(address, draft_, kUnitBytes);
+  }
+
+  // A store that has completed is taken to have been delivered.
+  static UBEP_FN void drain() { UBEP_SYNC(MTE3_S); }
+
+ private:
+  const Staging& staging_;
+  const bool atomic_blocks_;
+  Region draft_{0, 0};
+  uint32_t ring_used_ = 0;
+  bool flagged_ = false;
+};
+
+}  // namespace ubep::ascend

@@ -1,0 +1,223 @@
+// The routing verbs on a vector core. The scalar unit never visits slots, only words of 64 compare results.
+//
+// One tile of tokens is in UB at a time, which at decode sizes is all of them. Its experts lie by token, as
+// in the call. Its keys lie by slot, as floats, because only those have a less-than compare: a row of
+// `pitch_` tokens for each slot, so that whole rows can be compared with each other.
+#pragma once
+
+#include "ascend_c/vector.h"
+
+namespace ubep::ascend {
+
+class Routing {
+ public:
+  UBEP_FN Routing(const Context& context, const Staging& staging)
+      : plan_(context.plan), staging_(staging), bits_(staging.routing_bits) {}
+
+  UBEP_FN int load_routing(const ubep_call& call, Address keep) {
+    call_ = &call;
+    num_tokens_ = int(call.num_tokens);
+    for (int index = 0; index < kRepeat; ++index)
+      view<float>(staging_.ramp).SetValue(uint32_t(index), float(index));
+    for (int first = 0; first < num_tokens_; first += staging_.tile_tokens) {
+      const int bad = load_tile(first);
+      if (bad >= 0) return first * plan_.top_k + bad;
+      if (keep == 0) continue;
+      store(Strip{keep, kWordBytes}.at(first * plan_.top_k), staging_.experts, slots_ * kWordBytes);
+      if (num_tokens_ > staging_.tile_tokens) UBEP_SYNC(MTE3_V);  // another tile will take its place
+    }
+    return -1;
+  }
+
+  UBEP_FN Three count_below(const Three& pivots) {
+    Three counts{0, 0, 0};
+    for (int first = 0; first < num_tokens_; first += staging_.tile_tokens) {
+      visit(first);
+      UBEP_SYNC(S_V);  // the scalar unit has read the last result
+      for (int pivot = 0; pivot < 3; ++pivot) {
+        vector::compare(result(pivot), staging_.keys, vector::CMPMODE::LT, float(pivots[pivot]), padded());
+      }
+      UBEP_SYNC(V_S);
+      counts = {counts.first + count(0, padded()), counts.second + count(1, padded()),
+                counts.third + count(2, padded())};
+    }
+    return counts;
+  }
+
+  UBEP_FN Words select_tokens(int key) {
+    const Words bitmap{staging_.bitmap, 0};
+    for (int first = 0; first < num_tokens_; first += staging_.tile_tokens) {
+      visit(first);
+      UBEP_SYNC(S_V);  // the scalar unit has read the last result
+      vector::compare(result(0), staging_.keys, vector::CMPMODE::EQ, float(key), padded());
+      UBEP_SYNC(V_S);
+      const int words = pitch_ / kRepeat;
+      for (int word = 0; word < words; ++word) {
+        uint64_t tokens = 0;
+        for (int slot = 0; slot < plan_.top_k; ++slot) tokens |= bits(0, slot * words + word);
+        set_pair(bitmap, first / 32 + 2 * word, tokens);
+      }
+    }
+    return bitmap;
+  }
+
+  UBEP_FN Words count_experts(Range experts, int tokens) {
+    const Words counts{staging_.counts, 0};
+    for (int expert = experts.begin; expert < experts.end; ++expert) counts.set(expert - experts.begin, 0);
+    for (int first = 0; first < tokens; first += staging_.tile_tokens) {
+      visit(first);
+      const int slots = lesser(slots_, (tokens - first) * plan_.top_k);
+      const int at_once = int(bits_.bytes / result(0).bytes);
+      for (int begin = experts.begin; begin < experts.end; begin += at_once) {
+        const int batch = lesser(at_once, experts.end - begin);
+        UBEP_SYNC(S_V);  // the scalar unit has read the last result
+        for (int index = 0; index < batch; ++index) {
+          vector::compare(result(index), staging_.experts, vector::CMPMODE::EQ, int32_t(begin + index),
+                          round_up(slots, kRepeat));
+        }
+        UBEP_SYNC(V_S);
+        const Words part = counts.from(begin - experts.begin);
+        for (int index = 0; index < batch; ++index)
+          part.set(index, part.get(index) + uint32_t(count(index, slots)));
+      }
+    }
+    return counts;
+  }
+
+  UBEP_FN Words experts_of(int token) {
+    visit(token - token % staging_.tile_tokens);
+    return {staging_.experts, (token - first_token_) * plan_.top_k};
+  }
+
+  // Only the leader does this, while the others are still sending.
+  static UBEP_FN uint64_t prefix_sum(const Table<Words>& table, Shape shape, const Words& out) {
+    return serial_prefix_sum(table, shape, out);
+  }
+
+ private:
+  UBEP_FN int padded() const { return pitch_ * plan_.top_k; }
+  UBEP_FN Region array(int index) const {
+    return staging_.work.from(index * staging_.tile_tokens * plan_.top_k * kWordBytes);
+  }
+  UBEP_FN Region result(int index) const { return bits_.part(index, whole_units(padded() / 8)); }
+  UBEP_FN uint64_t bits(int index, int word) const {
+    return view<uint64_t>(result(index)).GetValue(uint32_t(word));
+  }
+
+  UBEP_FN int count(int index, int slots) const {
+    int total = 0;
+    for (int done = 0; done < slots; done += 64)
+      total += count_set(bits(index, done / 64) & low_bits(slots - done));
+    return total;
+  }
+
+  UBEP_FN void visit(int first) {
+    if (first != first_token_) load_tile(first);
+  }
+
+  // Returns the tile's first slot with a bad id, or -1.
+  UBEP_FN int load_tile(int first) {
+    const int tokens = lesser(int(staging_.tile_tokens), num_tokens_ - first);
+    first_token_ = first;
+    slots_ = tokens * plan_.top_k;
+    pitch_ = round_up(tokens, kRepeat);
+    const int id_bytes = int(call_->id_bytes), mask_width = int(call_->mask_width);
+    const Region ids = array(0), narrow_ids = array(2), mask = array(4);
+
+    UBEP_SYNC(S_V);     // the scalar unit has written the ramp, and read the last tile
+    UBEP_SYNC(V_MTE2);  // the work area is free
+    load(id_bytes == 8 ? ids : narrow_ids, Strip{call_->expert_ids, call_->id_bytes}.at(first * plan_.top_k),
+         slots_ * id_bytes);
+    if (mask_width != 0) load(mask, Strip{call_->mask, call_->mask_width}.at(first), tokens * mask_width);
+    UBEP_SYNC(MTE2_V);
+
+    // This saturates, so an id that does not fit stays bad.
+    if (id_bytes == 8) vector::cast<int32_t, int64_t>(narrow_ids, ids, vector::RoundMode::CAST_NONE, slots_);
+    vector::fill(ids, -1.0f, padded());
+    vector::cast<float, int32_t>(ids, narrow_ids, vector::RoundMode::CAST_RINT, slots_);
+    if (mask_width != 0) apply_mask(ids, mask, tokens * mask_width);
+    vector::cast<int32_t, float>(staging_.experts, ids, vector::RoundMode::CAST_RINT, padded());
+    const int bad = find_bad_id(ids);
+    if (bad < 0) make_keys();
+    return bad;
+  }
+
+  // (id + 1) * live - 1, which is -1 under a false entry whatever the id.
+  UBEP_FN void apply_mask(Region ids, Region mask, int entries) const {
+    Region live = array(1);
+    vector::cast<half, int8_t>(array(3), mask, vector::RoundMode::CAST_NONE, entries);
+    vector::cast<float, half>(live, array(3), vector::RoundMode::CAST_NONE, entries);
+    vector::non_zero(live, entries);
+    if (entries != slots_) {
+      // Slot s looks up token floor((s + 0.5) / top_k); the half keeps rounding errors off the boundaries.
+      for (int done = 0; done < slots_; done += kRepeat) {
+        vector::shift(array(3).from(done * kWordBytes), staging_.ramp, float(done) + 0.5f, kRepeat);
+      }
+      vector::scale(array(3), array(3), 1.0f / float(plan_.top_k), slots_);
+      vector::cast<int32_t, float>(array(2), array(3), vector::RoundMode::CAST_FLOOR, slots_);
+      vector::scale<int32_t>(array(2), array(2), kWordBytes, slots_);
+      vector::gather(array(3), live, array(2), slots_);
+      live = array(3);
+    }
+    vector::shift(ids, ids, 1.0f, slots_);
+    vector::multiply(ids, live, slots_);
+    vector::shift(ids, ids, -1.0f, slots_);
+  }
+
+  // Good ids, from -1 to num_experts - 1, lie within num_experts / 2 of their middle.
+  UBEP_FN int find_bad_id(Region ids) const {
+    const float radius = float(plan_.num_experts) * 0.5f;
+    vector::shift(ids, ids, 1.0f - radius, padded());
+    vector::magnitude(ids, ids, padded());
+    vector::compare(result(0), ids, vector::CMPMODE::GT, radius, padded());
+    UBEP_SYNC(V_S);
+    for (int word = 0; word < padded() / 64; ++word) {
+      if (bits(0, word) != 0) return word * 64 + lowest_set(bits(0, word));
+    }
+    return -1;
+  }
+
+  UBEP_FN void make_keys() const {
+    const int count = padded(), top_k = plan_.top_k;
+    const Region offsets = array(2);
+    // The tables start with the key of expert -1, and then those of the others.
+    vector::shift<int32_t>(offsets, staging_.experts, 1, count);
+    vector::scale<int32_t>(offsets, offsets, kWordBytes, count);
+    vector::gather(array(3), staging_.stages[kTableStage], offsets, count);
+
+    vector::scale(array(0), staging_.ramp, float(top_k * kWordBytes), kRepeat);
+    for (int done = 0; done < count; done += kRepeat) {
+      const int first_slot = done % pitch_ * top_k + done / pitch_;
+      vector::shift(array(1).from(done * kWordBytes), array(0), float(first_slot * kWordBytes), kRepeat);
+    }
+    vector::cast<int32_t, float>(offsets, array(1), vector::RoundMode::CAST_RINT, count);
+    vector::gather(array(4), array(3), offsets, count);
+    vector::cast<float, int32_t>(staging_.keys, array(4), vector::RoundMode::CAST_RINT, count);
+    drop_repeats();
+  }
+
+  // Gives the key `num_ranks`, which is none, to each slot whose key an earlier slot of its token has.
+  UBEP_FN void drop_repeats() const {
+    const Region keys = staging_.keys, negated = array(0), first_of_its_kind = array(1), differs = array(2);
+    const float none = float(plan_.num_ranks);
+    vector::scale(negated, keys, -1.0f, padded());
+    vector::fill(first_of_its_kind, 1.0f, padded());
+    for (int earlier = pitch_; earlier < padded(); earlier += pitch_) {
+      const int count = padded() - earlier;
+      vector::add(differs, keys.from(earlier * kWordBytes), negated, count);
+      vector::non_zero(differs, count);
+      vector::multiply(first_of_its_kind.from(earlier * kWordBytes), differs, count);
+    }
+    vector::shift(keys, keys, -none, padded());
+    vector::multiply(keys, first_of_its_kind, padded());
+    vector::shift(keys, keys, none, padded());
+  }
+
+  const ubep_plan& plan_;
+  const Staging& staging_;
+  const Region bits_;
+  const ubep_call* call_ = nullptr;
+  int num_tokens_ = 0, first_token_ = -1, slots_ = 0, pitch_ = 0;
+};
+
+}  // namespace ubep::ascend

@@ -1,0 +1,188 @@
+// The row verbs on a vector core. The current row is only a description; each verb brings its tiles through
+// UB. A row of one tile, as in most models, is loaded and quantised once however many verbs use it.
+#pragma once
+
+#include "ascend_c/arithmetic.h"
+#include "ascend_c/markers.h"
+#include "ascend_c/messages.h"
+#include "ascend_c/tiles.h"
+
+namespace ubep::ascend {
+
+class RowMover : public Messages {
+ public:
+  UBEP_FN RowMover(const Context& context, const Staging& staging)
+      : Messages(context, staging),
+        markers_(staging),
+        tiles_(staging),
+        arithmetic_(context, staging),
+        stamps_(staging.stamps),
+        hidden_(context.plan.hidden),
+        element_bytes_(context.layout.row_bytes / context.plan.hidden),
+        tile_elements_(staging.tile_elements) {}
+
+  UBEP_FN uint32_t load_token(Address address, int format) {
+    const bool quantize = format == UBEP_INT8;
+    row_ = {{address, false}, quantize ? hidden_ : hidden_ * element_bytes_, quantize, 0.0f, -1};
+    if (!quantize) return 0;
+    uint32_t largest = 0;
+    for (int begin = 0; begin < hidden_; begin += tile_elements_) {
+      largest = greater(largest, arithmetic_.largest_magnitude(widen(row_.source, begin)));
+    }
+    const Int8Scale scale = int8_scale(largest);
+    row_.factor = scale.factor;
+    return scale.scale;
+  }
+
+  UBEP_FN void load_cell(Address address, const Frame& frame) {
+    row_ = {{address, frame.flag_bytes != 0}, frame.bytes, false, 0.0f, -1};
+  }
+
+  UBEP_FN int count_markers(const Frame&, uint64_t value) {
+    int count = 0;
+    for (int begin = 0; begin < row_.bytes; begin += tile_bytes()) {
+      const int blocks = ceil_div(stage(begin), kBlockBytes);
+      markers_.compare_tile(tiles_.output(), blocks, value);
+      count += markers_.count_equal(0, blocks);
+    }
+    return count;
+  }
+
+  UBEP_FN void send_row(Address address, const Frame& frame, Stamp stamp) {
+    const int payload = kBlockBytes - frame.flag_bytes;
+    for (int begin = 0; begin < row_.bytes; begin += tile_bytes()) {
+      const bool flagged = frame.flag_bytes != 0;
+      const int blocks = ceil_div(flagged ? stage_with_flags(begin, stamp.to) : stage(begin), payload);
+      if (stamp.from != stamp.to) substitute(blocks, stamp);
+      store_blocks(Strip{address, kBlockBytes}.at(begin / payload), tiles_.output(), blocks);
+    }
+  }
+
+  UBEP_FN void place_row(const ubep_call& call, const Words& places, int count, uint32_t scale) {
+    const Strip rows{call.out, uint64_t(row_.bytes)};
+    for (int begin = 0; begin < row_.bytes; begin += tile_bytes()) {
+      const int bytes = stage(begin);
+      for (int place = 0; place < count; ++place) {
+        store(rows.at(int(places.get(place))) + uint64_t(begin), tiles_.output(), bytes);
+      }
+    }
+    if (call.format != UBEP_INT8) return;
+    draft(1).set(0, scale);
+    for (int place = 0; place < count; ++place)
+      write(Strip{call.scales, kWordBytes}.at(int(places.get(place))), 1);
+  }
+
+  UBEP_FN void reduce(const Terms<Words>& terms, Address out) {
+    for (int begin = 0; begin < hidden_; begin += tile_elements_) {
+      const int count = lesser(tile_elements_, hidden_ - begin);
+      arithmetic_.clear_sum(count);
+      for (int term = 0; term < terms.count; ++term) {
+        widen(Source{terms.address(term), terms.is_remote(term) && terms.cells.row.flag_bytes != 0}, begin);
+        arithmetic_.add_to_sum(as_float(terms.weights.get(term)), count);
+      }
+      arithmetic_.round_sum(tiles_.next_output(), count);
+      Tiles::output_filled();
+      store(out + uint64_t(begin * element_bytes_), tiles_.output(), count * element_bytes_);
+    }
+  }
+
+  // All ones is a NaN in every dtype.
+  UBEP_FN void poison(Address address, int rows) {
+    const int64_t step = tile_elements_ * element_bytes_, bytes = int64_t(rows) * hidden_ * element_bytes_;
+    vector::fill<int32_t>(tiles_.next_output(), -1, int(step) / kWordBytes);
+    Tiles::output_filled();
+    for (int64_t done = 0; done < bytes; done += step) {
+      store(address + uint64_t(done), tiles_.output(), int(lesser(step, bytes - done)));
+    }
+  }
+
+  // The stores follow the row's loads, because they queue behind a store that waited for those.
+  UBEP_FN void arm(Address address, const Frame& frame, uint64_t value) {
+    const int at_once = int(stamps_.bytes) / kUnitBytes;
+    if (write_stamps(lesser(at_once, int(frame.blocks)), value)) UBEP_SYNC(S_MTE3);
+    for (int first = 0; first < frame.blocks; first += at_once) {
+      const int blocks = lesser(at_once, frame.blocks - first);
+      AscendC::DataCopy(global(Strip{address, kBlockBytes}.at(first)), view<uint8_t>(stamps_),
+                        pieces(blocks, kUnitBytes, kUnitBytes, kBlockBytes));
+    }
+  }
+
+ protected:
+  const Markers markers_;
+  Tiles tiles_;
+
+ private:
+  struct Row {
+    Source source;
+    int bytes;  // of its payload
+    bool quantize;
+    float factor;
+    int staged;  // where the tile that is in the current output begins, or -1
+  };
+
+  UBEP_FN int tile_bytes() const { return row_.quantize ? tile_elements_ : tile_elements_ * element_bytes_; }
+
+  // Loads the tile that starts at an element as the current values, and returns their number.
+  UBEP_FN int widen(const Source& source, int begin) {
+    const int count = lesser(tile_elements_, hidden_ - begin);
+    arithmetic_.widen(tiles_.load_input(source, begin * element_bytes_, count * element_bytes_), count);
+    return count;
+  }
+
+  UBEP_FN Region payload(int begin, int bytes) {
+    if (!row_.quantize) return tiles_.load_input(row_.source, begin, bytes);
+    // Finding the scale of a row of one tile has left its values in place.
+    if (hidden_ > tile_elements_) widen(row_.source, begin);
+    return arithmetic_.to_int8(row_.factor, bytes);
+  }
+
+  // Puts the tile that starts at a byte of the payload into the current output, and returns its bytes.
+  UBEP_FN int stage(int begin) {
+    const int bytes = lesser(tile_bytes(), row_.bytes - begin);
+    if (row_.staged == begin) return bytes;
+    row_.staged = begin;
+    const Region source = payload(begin, bytes);
+    vector::copy(tiles_.next_output(), source, bytes);
+    Tiles::output_filled();
+    return bytes;
+  }
+
+  // The same, spread over blocks that each start with the flag.
+  UBEP_FN int stage_with_flags(int begin, uint64_t flag) {
+    const int bytes = lesser(tile_bytes(), row_.bytes - begin);
+    const int full = bytes / kFlaggedPayload, rest = bytes % kFlaggedPayload,
+              blocks = ceil_div(bytes, kFlaggedPayload);
+    const Region source = payload(begin, bytes), output = tiles_.next_output(),
+                 body = output.from(kUnitBytes);
+    if (write_stamps(blocks, flag)) UBEP_SYNC(S_V);
+    vector::copy(output, stamps_, pieces(blocks, kUnitBytes, kUnitBytes, kBlockBytes));
+    if (full > 0) vector::copy(body, source, pieces(full, kFlaggedPayload, kFlaggedPayload, kBlockBytes));
+    if (rest > 0) vector::copy(body.from(full * kBlockBytes), source.from(full * kFlaggedPayload), rest);
+    Tiles::output_filled();
+    return bytes;
+  }
+
+  // A launch only ever stamps one value. Returns whether any had to be written.
+  UBEP_FN bool write_stamps(int blocks, uint64_t value) {
+    const bool missing = stamped_ < blocks;
+    for (; stamped_ < blocks; ++stamped_) set_pair(Words{stamps_.from(stamped_ * kUnitBytes), 0}, 0, value);
+    return missing;
+  }
+
+  // Rare, so the scalar unit does it.
+  UBEP_FN void substitute(int blocks, Stamp stamp) const {
+    markers_.compare_tile(tiles_.output(), blocks, stamp.from);
+    for (int block = 0; block < blocks; ++block) {
+      if (markers_.equal(block)) set_pair(Words{tiles_.output().from(block * kBlockBytes), 0}, 0, stamp.to);
+    }
+    UBEP_SYNC(S_MTE3);
+  }
+
+  const Arithmetic arithmetic_;
+  const Region stamps_;
+  const int hidden_, element_bytes_, tile_elements_;
+  Row row_{};
+  int stamped_ = 0;
+};
+
+}  // namespace ubep::ascend

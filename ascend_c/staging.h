@@ -1,0 +1,43 @@
+// The map of one core's Unified Buffer (UB). The host draws it in make_staging.h; the kernel only follows it.
+#pragma once
+
+#include "common/worker.h"
+
+namespace ubep::ascend {
+
+constexpr int kUnitBytes = 32;    // UB's alignment, and the unit of a copy
+constexpr int kBlockBytes = 512;  // what the link is taken to write whole
+constexpr int kRepeat = 64;       // 32-bit elements in one repeat of a vector instruction
+constexpr int kMaxMarkers = 256;  // compared at once
+constexpr int kRoutingArrays = 5;
+
+struct Region {
+  uint32_t address, bytes;
+
+  UBEP_FN Region from(int offset) const { return {address + uint32_t(offset), bytes - uint32_t(offset)}; }
+  UBEP_FN Region part(int index, int part_bytes) const {
+    return {address + uint32_t(index * part_bytes), uint32_t(part_bytes)};
+  }
+};
+
+struct Staging {
+  // A row passes through in tiles, each a whole number of blocks in every format.
+  int32_t tile_elements;
+  // The routing does too, a multiple of kRepeat tokens at a time.
+  int32_t tile_tokens;
+
+  // Copies move whole units and blocks, padding included, so these four start as zeros.
+  Region zeroed;
+  Region drafts;   // a ring
+  Region outputs;  // two tiles on their way out
+  Region markers;  // a unit for each of kMaxMarkers
+  Region stamps;   // a unit for each block of a tile, with the flag or the value that arms it
+
+  Region inputs;  // two tiles on their way in
+  Region work;    // two tiles of floats, or kRoutingArrays of a routing tile
+  Region marker_bits, matches, trailers;
+  Region experts, keys, ramp, routing_bits, bitmap, counts;
+  Region scratch, stages[kNumStages];
+};
+
+}  // namespace ubep::ascend

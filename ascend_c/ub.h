@@ -1,0 +1,82 @@
+// UB as the kernels see it, and the copies into and out of it. Global memory is touched only by copies,
+// because the scalar unit's cache is coherent with nothing.
+//
+// The S pipe runs this code and queues work for the others: V computes, MTE2 loads and MTE3 stores. They run
+// at once, and the compiler's automatic synchronisation is off, so every ordering is written out.
+#pragma once
+
+#include "ascend_c/staging.h"
+#include "kernel_operator.h"
+
+// UBEP_SYNC(A_B): what pipe B is given from here on waits for what pipe A has been given so far.
+#define UBEP_SYNC(event)                             \
+  do {                                               \
+    AscendC::SetFlag<AscendC::HardEvent::event>(0);  \
+    AscendC::WaitFlag<AscendC::HardEvent::event>(0); \
+  } while (false)
+
+namespace ubep::ascend {
+
+template <class T>
+using Tensor = AscendC::LocalTensor<T>;
+
+template <class T>
+UBEP_FN Tensor<T> view(Region region) {
+  return Tensor<T>(AscendC::TPosition::VECCALC, region.address, uint32_t(region.bytes / sizeof(T)));
+}
+
+struct Words {
+  Region region;
+  int first;
+
+  UBEP_FN uint32_t get(int index) const { return view<uint32_t>(region).GetValue(uint32_t(first + index)); }
+  UBEP_FN void set(int index, uint32_t value) const {
+    view<uint32_t>(region).SetValue(uint32_t(first + index), value);
+  }
+  UBEP_FN Words from(int index) const { return {region, first + index}; }
+  UBEP_FN void fill(const Words& source, int count) const {
+    for (int index = 0; index < count; ++index) set(index, source.get(index));
+  }
+};
+
+UBEP_FN int whole_units(int bytes) { return round_up(bytes, kUnitBytes); }
+
+UBEP_FN AscendC::GlobalTensor<uint8_t> global(Address address) {
+  AscendC::GlobalTensor<uint8_t> tensor;
+  tensor.SetGlobalBuffer(reinterpret_cast<__gm__ uint8_t*>(address));
+  return tensor;
+}
+
+// Loads `count` pieces, one after the other in UB, each filled up to whole units with zeros.
+UBEP_FN void load_pieces(Region to, const Strip& from, int count, int bytes) {
+  const uint32_t gap = count > 1 ? uint32_t(from.stride) - uint32_t(bytes) : 0;
+  const AscendC::DataCopyExtParams shape{uint16_t(count), uint32_t(bytes), gap, 0, 0};
+  const AscendC::DataCopyPadExtParams<uint8_t> zeros{true, 0, uint8_t(whole_units(bytes) - bytes), 0};
+  AscendC::DataCopyPad(view<uint8_t>(to), global(from.first), shape, zeros);
+}
+
+UBEP_FN void load(Region to, Address from, int bytes) { load_pieces(to, Strip{from, 0}, 1, bytes); }
+
+// Stores exactly these bytes.
+UBEP_FN void store(Address to, Region from, int bytes) {
+  AscendC::DataCopyPad(global(to), view<uint8_t>(from),
+                       AscendC::DataCopyExtParams{1, uint32_t(bytes), 0, 0, 0});
+}
+
+// One contiguous copy of whole, aligned blocks: the only shape of write whose blocks are taken to land whole.
+UBEP_FN void store_blocks(Address to, Region from, int blocks) {
+  AscendC::DataCopy(global(to), view<uint8_t>(from), uint32_t(blocks * kBlockBytes));
+}
+
+// The shape of a copy of `count` pieces, given in bytes, all of them whole units.
+UBEP_FN AscendC::DataCopyParams pieces(int count, int bytes, int source_pitch, int target_pitch) {
+  return {uint16_t(count), uint16_t(bytes / kUnitBytes), uint16_t((source_pitch - bytes) / kUnitBytes),
+          uint16_t((target_pitch - bytes) / kUnitBytes)};
+}
+
+UBEP_FN int count_set(uint64_t bits) { return int(AscendC::ScalarGetCountOfValue<1>(bits)); }
+UBEP_FN int lowest_set(uint64_t bits) { return int(AscendC::ScalarGetSFFValue<1>(bits)); }
+// The first `count` of 64 bits, or all of them.
+UBEP_FN uint64_t low_bits(int count) { return count >= 64 ? ~uint64_t(0) : (uint64_t(1) << count) - 1; }
+
+}  // namespace ubep::ascend
