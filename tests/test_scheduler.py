@@ -25,9 +25,8 @@ seeded = settings(max_examples=60, derandomize=True, database=None, deadline=Non
 
 def plan_for(ranks, shapes=None, rank=0, protocol="tff", mapper="segments", workers=1, profile="cpu"):
     shapes = shapes or Shapes(ranks, hidden=7168, top_k=8, max_tokens=128, dtype=torch.bfloat16)
-    return make_plan(
-        rank, Topology.cm384(ranks), shapes, PROFILES[profile], Choices(protocol, mapper, workers, 1)
-    )
+    topology = Topology.cm384(ranks) if ranks <= 768 else Topology.cluster(1, ranks)
+    return make_plan(rank, topology, shapes, PROFILES[profile], Choices(protocol, mapper, workers, 1))
 
 
 @pytest.fixture(scope="module")
@@ -36,15 +35,18 @@ def probe(tmp_path_factory):
     return ctypes.CDLL(build(path, "-shared", "-fPIC", "tests/native/mapper_probe.cpp")).probe
 
 
+def address_of(native):
+    return ctypes.c_void_p(int(ffi.cast("uintptr_t", native)))
+
+
 def assign(probe, plan, rows_per_rank):
     """Each sender's rows as (destination, index), and the most counting passes that a search took."""
     rows = [(rank, index) for rank in plan.rank_of_key[:-1] for index in range(rows_per_rank[rank])]
     per_key = (ctypes.c_int32 * plan.num_ranks)(*(rows_per_rank[rank] for rank in plan.rank_of_key))
     native, share = native_plan(plan), (ctypes.c_int32 * 3)()
-    address = ctypes.c_void_p(int(ffi.cast("uintptr_t", native)))
     senders, passes = [[] for _ in range(plan.num_workers - plan.roles.first_sender)], 0
     for (sender, taken), segment in itertools.product(enumerate(senders), range(3)):
-        passes = max(passes, probe(address, per_key, sender, segment, share))
+        passes = max(passes, probe(address_of(native), per_key, sender, segment, share))
         key, skip, count = share
         if count:
             start = rows.index((plan.rank_of_key[key], skip))
@@ -135,3 +137,17 @@ def test_the_largest_window_is_sized_without_overflow():
     plan = plan_for(768, Shapes(1536, 131072, 32, 65536, torch.float32), protocol="bsp")
     payload = 2 * (767 + 32) * 65536 * 131072 * 4
     assert payload < window_bytes(plan) < payload * 1.001
+
+
+def test_ub_holds_a_deepseek_row_in_one_tile_and_every_shape_within_the_limits(tmp_path):
+    library = ctypes.CDLL(build(tmp_path / "probe.so", "-shared", "-fPIC", "tests/native/staging_probe.cpp"))
+
+    def tile_elements(ranks, *shapes):
+        plans = [plan_for(ranks, Shapes(*shapes), protocol=each, profile="ascend") for each in PROTOCOLS]
+        natives = [native_plan(plan) for plan in plans]
+        return min(library.tile_elements(address_of(native)) for native in natives)
+
+    assert tile_elements(256, 256, 7168, 8, 128, torch.bfloat16) >= 7168
+    assert tile_elements(16, 256, 7168, 8, 512, torch.bfloat16) >= 7168
+    for ranks in (1, 2, 1024):
+        assert tile_elements(ranks, 2048, 131072, 32, 65536, torch.float32) > 0
