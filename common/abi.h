@@ -29,11 +29,12 @@ typedef struct {
   uint64_t fabric;  // equal on ranks that can map each other's memory
   int64_t server;   // within the fabric
   int64_t package;  // within the server
-  int64_t die;      // the device's own id within the fabric
+  int64_t die;      // the device's own id within the fabric, or -1 if it has none
   int64_t process;
   uint64_t free_bytes;  // shared by the ranks on this die
   int64_t num_workers;  // the most that can run at once
   char name[64];
+  int64_t longest_wait_ns;  // after which the device might kill the kernel; 0 if it never does
 } ubep_device;
 
 // Lets a peer map a window.
@@ -107,7 +108,8 @@ uint64_t ubep_window_bytes(const ubep_plan* plan);
 uint64_t ubep_handle_words(uint64_t num_slots, uint64_t num_rows);
 uint64_t ubep_handle_rows(const uint32_t* handle_on_host);
 
-// Set-up is create, exchange the tickets, connect, barrier. Teardown is disconnect, barrier, destroy.
+// Set-up is create, exchange the tickets, connect, barrier. Where a window must outlive its peers'
+// mappings, teardown is synchronise, barrier, disconnect, barrier, destroy.
 int ubep_create(const ubep_plan* plan, const ubep_device* devices, int device, ubep_interrupt interrupt,
                 ubep_buffer** buffer, ubep_ticket* ticket);
 int ubep_connect(ubep_buffer* buffer, const ubep_tables* tables, const ubep_ticket* tickets);

@@ -12,6 +12,8 @@ from ubep._settings import Settings
 from ubep._together import on_every_rank
 from ubep.backends._library import BACKENDS, Backend, Device, describe
 from ubep.backends._native import NativeEngine
+from ubep.backends._streamed import StreamedEngine
+from ubep.backends._teardown import free_dropped
 from ubep.scheduler._plan import Choices, make_plan, protocols_to_try
 from ubep.scheduler._topology import Topology, fabrics
 
@@ -25,6 +27,8 @@ def make_engine(group: Group, settings: Settings) -> NativeEngine:
     backend = BACKENDS.get(settings.backend) or next(
         each for each in BACKENDS.values() if each.device_type == settings.device.type
     )
+    if backend.runtime is not None:
+        free_dropped(group, settings.timeout)
     devices = on_every_rank(group, settings.timeout, lambda: _describe(backend, settings))
     detected = Topology(tuple(device.location for device in devices))
     for topology in (detected, settings.topology or detected):
@@ -52,7 +56,8 @@ def _native_engine(group: Group, backend: Backend, devices: list[Device], settin
     workers = settings.workers or backend.profile.workers or devices[group.rank].num_workers
     choices = Choices(settings.protocol, settings.mapper, workers, settings.timeout)
     plan = make_plan(group.rank, settings.topology, settings.shapes, backend.profile, choices)
-    return NativeEngine(group, backend, settings.device, devices, plan)
+    kind = NativeEngine if backend.runtime is None else StreamedEngine
+    return kind(group, backend, settings.device, devices, plan)
 
 
 def _working_protocol(group: Group, backend: Backend, devices: list[Device], settings: Settings) -> str:

@@ -11,6 +11,7 @@ from ubep._checks import one_of, whole_number
 from ubep._version import __version__
 from ubep.backends._abi import DTYPES, constants
 from ubep.backends._library import BACKENDS
+from ubep.backends._runtimes import runtime
 from ubep.scheduler._mapper import MAPPERS
 from ubep.scheduler._plan import PROTOCOLS, Shapes
 from ubep.scheduler._topology import Topology, num_ranks
@@ -82,10 +83,13 @@ def check_settings(ranks: int, shapes: Shapes, **given: Any) -> Settings:
 
 def _device(given: Any, backend: str) -> torch.device:
     one_of("backend", backend, ("auto", *BACKENDS))
-    served = {each.device_type for each in BACKENDS.values() if backend in ("auto", each.name)}
-    if str(given).partition(":")[0] not in served:
+    served = {each.device_type: each.runtime for each in BACKENDS.values() if backend in ("auto", each.name)}
+    kind = str(given).partition(":")[0]
+    if kind not in served:
         choices = " or ".join(map(repr, sorted(served)))
         raise ValueError(f"backend={backend!r} does not serve device={given!r}; use device={choices}")
+    if (name := served[kind]) is not None:
+        runtime(name)  # until it has loaded, torch does not know the device's name
     return torch.empty(0, device=given).device
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ubep.backends._abi import FOLDER, ffi
+from ubep.backends._runtimes import selected
 from ubep.scheduler._devices import PROFILES, Profile
 from ubep.scheduler._topology import Location
 
@@ -17,11 +18,14 @@ class Backend:
     device_type: str  # of its tensors
     profile: Profile
     needs: str  # to be built
+    runtime: str | None = None  # whose streams queue its calls; with None a call returns when it is done
 
 
 BACKENDS = {
     "cpu": Backend("cpu", "cpu", PROFILES["cpu"], "Linux and a C++17 compiler"),
-    "ascend": Backend("ascend", "npu", PROFILES["ascend"], "CANN 8.5 or later, with its set_env.sh sourced"),
+    "ascend": Backend(
+        "ascend", "npu", PROFILES["ascend"], "CANN 8.5 or later, with its set_env.sh sourced", "npu"
+    ),
     "ascend-sim": Backend("ascend-sim", "cpu", PROFILES["ascend"], "Linux and a C++17 compiler"),
 }
 
@@ -37,6 +41,7 @@ class Device(NamedTuple):
     free_bytes: int
     num_workers: int
     name: bytes
+    longest_wait_ns: int = 0
 
     @property
     def location(self) -> Location:
@@ -47,10 +52,17 @@ class Device(NamedTuple):
 def load(backend: Backend) -> Any:
     path = FOLDER / f"libubep_{backend.name.replace('-', '_')}.so"
     if not path.exists():
+        how = f" with UBEP_BACKENDS={backend.name}" if backend.runtime else ""
         raise RuntimeError(
-            f"the {backend.name} back end is not built; it needs {backend.needs}, and ubep installed again"
+            f"the {backend.name} back end is not built; it needs {backend.needs}, "
+            f"and ubep installed again{how}"
         )
-    return ffi.dlopen(str(path))
+    try:
+        return ffi.dlopen(str(path))
+    except OSError as error:
+        raise RuntimeError(
+            f"the {backend.name} back end is built but does not load; it needs {backend.needs} ({error})"
+        ) from error
 
 
 def check(library: Any, status: int) -> None:
@@ -61,6 +73,7 @@ def check(library: Any, status: int) -> None:
 def describe(backend: Backend, device: torch.device) -> Device:
     library = load(backend)
     found = ffi.new("ubep_device*")
-    check(library, library.ubep_describe(device.index or 0, found))
-    numbers = {field: getattr(found, field) for field in Device._fields[:-1]}
+    with selected(backend.runtime, device) as index:
+        check(library, library.ubep_describe(index, found))
+    numbers = {field: getattr(found, field) for field in Device._fields if field != "name"}
     return Device(**numbers, name=ffi.string(found.name))

@@ -17,6 +17,7 @@ from ubep.backends._abi import FORMATS, constants, ffi, native_plan, pack_call
 from ubep.backends._faults import explain
 from ubep.backends._library import Backend, Device, check, load
 from ubep.backends._outputs import Outputs
+from ubep.backends._runtimes import selected
 from ubep.scheduler._plan import Plan
 
 _DISPATCH, _COMBINE = constants.UBEP_DISPATCH, constants.UBEP_COMBINE
@@ -73,15 +74,19 @@ class NativeEngine:
     def _create(self, devices: list[Device]) -> bytes:
         self._check_memory(devices)
         made, ticket = ffi.new("ubep_buffer**"), ffi.new("ubep_ticket*")
-        index = self.device.index or 0
-        status = self._library.ubep_create(
-            native_plan(self.plan), devices, index, _run_signal_handlers, made, ticket
-        )
+        with selected(self.backend.runtime, self.device) as index:
+            status = self._library.ubep_create(
+                native_plan(self.plan), devices, index, _run_signal_handlers, made, ticket
+            )
         check(self._library, status)
         self._buffer = made[0]
-        self._finalizer = weakref.finalize(self, self._library.ubep_destroy, self._buffer)
-        self._finalizer.atexit = False  # _close_idle knows which are safe to destroy
+        self._own(self._buffer)
         return bytes(ffi.buffer(ticket))
+
+    def _own(self, buffer: Any) -> None:
+        """The peers' mappings keep a window in host memory alive, so a rank frees its buffer alone."""
+        self._finalizer = weakref.finalize(self, self._library.ubep_destroy, buffer)
+        self._finalizer.atexit = False  # _close_idle knows which are safe to destroy
 
     def _connect(self, tickets: list[bytes]) -> None:
         arrays = [ffi.new("int32_t[]", table) for table in (self.plan.first_expert, self.plan.rank_of_key)]
@@ -154,10 +159,13 @@ class NativeEngine:
         assert self._refusal is not None
         raise type(self._refusal)(*self._refusal.args)
 
+    def _explain(self, fault: Any) -> str:
+        return explain(fault, self.plan)
+
     def _raise_any_fault(self) -> None:
         fault = self._library.ubep_find_fault(self._buffer)
         if fault != ffi.NULL:
-            self._refusal = CommError(explain(fault, self.plan))
+            self._refusal = CommError(self._explain(fault))
         if (interruption := _interruptions.pop(threading.get_ident(), None)) is not None:
             raise interruption
         if fault != ffi.NULL:

@@ -1,0 +1,139 @@
+// The Ascend back end: a launch queues one kernel on the caller's stream. It neither waits, allocates nor
+// copies, so a graph can capture it.
+#include "common/host/backend.h"
+
+#include "ascend_c/host/stream_order.h"
+#include "ascend_c/host/windows.h"
+#include "ascend_c/launch.h"
+#include "ascend_c/make_staging.h"
+
+namespace ubep::ascend {
+namespace {
+
+// Each rank's kernel would hold the cores that the other's needs.
+void require_own_die(int rank, const std::vector<ubep_device>& devices) {
+  const ubep_device& own = devices[rank];
+  for (int peer = 0; peer < rank; ++peer) {
+    if (own.die < 0 || devices[peer].die != own.die || devices[peer].package != own.package) continue;
+    throw std::runtime_error("ranks " + std::to_string(peer) + " and " + std::to_string(rank) +
+                             " are both on die " + std::to_string(own.die) +
+                             "; give each its own, with torch.npu.set_device(local_rank)");
+  }
+}
+
+// Everything that must be made and released in the device's context.
+struct Resources {
+  Resources(const Context& context, const host::Setup& setup)
+      : windows(context.plan.rank, setup.devices, context.layout.window_bytes),
+        private_memory(context.layout.private_bytes),
+        status(context.layout.status_bytes) {}
+
+  Windows windows;
+  DeviceMemory private_memory;
+  MappedMemory status;
+  StreamOrder order;
+};
+
+class Backend final : public host::Backend {
+ public:
+  Backend(Context& context, const host::Setup& setup)
+      : context_(context),
+        staging_(make_staging(context)),
+        device_(context_of(setup.device)),
+        held_(std::make_unique<Resources>(context, setup)) {
+    context.window = held_->windows.own();
+    context.private_memory = address_of(held_->private_memory.first());
+    context.status = held_->status.on_device();
+  }
+
+  ~Backend() override {
+    try {
+      const InContext here(device_);
+      held_.reset();
+    } catch (const std::runtime_error&) {
+      // The context has gone, and its resources with it.
+      static_cast<void>(held_.release());
+    }
+  }
+
+  ubep_ticket share() override {
+    const InContext here(device_);
+    return held_->windows.share();
+  }
+
+  std::vector<Address> connect(const ubep_ticket* tickets) override {
+    const InContext here(device_);
+    return held_->windows.connect(tickets);
+  }
+
+  void disconnect() override {
+    const InContext here(device_);
+    held_->windows.disconnect();
+  }
+
+  // A launch returns no error, and one that the runtime drops would leave every later result unwritten. So
+  // each worker's call number starts wrong, and must come back right.
+  void prepare(const std::vector<uint32_t>& tables) override {
+    const InContext here(device_);
+    const ubep_plan& plan = context_.plan;
+    const Strip calls = context_.calls();
+    const size_t stride = calls.stride / sizeof(uint64_t);
+    std::vector<uint64_t> numbers(plan.num_workers * stride);
+    for (int worker = 0; worker < plan.num_workers; ++worker) numbers[worker * stride] = ~plan.last_call;
+    void* const on_device = reinterpret_cast<void*>(calls.first);
+    const size_t bytes = numbers.size() * sizeof(uint64_t);
+    copy(on_device, numbers.data(), bytes, ACL_MEMCPY_HOST_TO_DEVICE);
+    copy(reinterpret_cast<void*>(context_.tables()), tables.data(), tables.size() * kWordBytes,
+         ACL_MEMCPY_HOST_TO_DEVICE);
+    run_first_kernel();
+    copy(numbers.data(), on_device, bytes, ACL_MEMCPY_DEVICE_TO_HOST);
+    for (int worker = 0; worker < plan.num_workers; ++worker) {
+      if (numbers[worker * stride] == plan.last_call) continue;
+      throw std::runtime_error("the kernel did not run on vector core " + std::to_string(worker) + "; " +
+                               kRebuild);
+    }
+  }
+
+  void launch(const ubep_call& call, uint64_t stream) override {
+    const InContext here(device_);
+    const aclrtStream queue = reinterpret_cast<aclrtStream>(stream);
+    held_->order.enter(queue);
+    ascend::launch(context_, staging_, call, queue);
+  }
+
+  const uint32_t* status() const override { return static_cast<const uint32_t*>(held_->status.on_host()); }
+
+ private:
+  static constexpr const char* kRebuild = "install ubep again, with the CANN that this program runs on";
+
+  static void copy(void* to, const void* from, size_t bytes, aclrtMemcpyKind kind) {
+    check(aclrtMemcpy(to, bytes, from, bytes, kind), "aclrtMemcpy");
+  }
+
+  // On a stream of its own, so that set-up does not wait for the program's work.
+  void run_first_kernel() const {
+    aclrtStream made = nullptr;
+    check(aclrtCreateStream(&made), "aclrtCreateStream");
+    const Owned<aclrtDestroyStream> stream(made);
+    ubep_call call{};
+    call.operation = UBEP_PREPARE;
+    ascend::launch(context_, staging_, call, made);
+    check(aclrtSynchronizeStream(made), "aclrtSynchronizeStream", "the kernel that prepares a window failed");
+  }
+
+  const Context& context_;
+  const Staging staging_;
+  const aclrtContext device_;
+  std::unique_ptr<Resources> held_;
+};
+
+}  // namespace
+}  // namespace ubep::ascend
+
+std::unique_ptr<ubep::host::Backend> ubep::host::make_backend(Context& context, const Setup& setup) {
+  ubep_plan& plan = context.plan;
+  ascend::require_own_die(plan.rank, setup.devices);
+  const int64_t longest = setup.devices[plan.rank].longest_wait_ns;
+  if (longest > 0) plan.timeout_ns = std::min(plan.timeout_ns, longest);
+  return std::make_unique<ascend::Backend>(context, setup);
+}

@@ -1,0 +1,98 @@
+"""A buffer on an accelerator: its calls are queued on the current stream, and closing it is collective."""
+
+import functools
+import sys
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ubep._group import Group
+from ubep.backends import _teardown
+from ubep.backends._abi import constants, ffi
+from ubep.backends._library import Backend, Device, load
+from ubep.backends._native import NativeEngine
+from ubep.backends._runtimes import runtime
+from ubep.scheduler._plan import Plan
+
+
+class StreamedEngine(NativeEngine):
+    def __init__(
+        self, group: Group, backend: Backend, device: torch.device, devices: list[Device], plan: Plan
+    ) -> None:
+        assert backend.runtime is not None
+        self._runtime = runtime(backend.runtime)
+        self._longest_wait = devices[plan.rank].longest_wait_ns / 1e9
+        # The whole device, because a graph may have been replayed on any stream.
+        self._wait = functools.partial(self._runtime.synchronize, device)
+        self._teardown = _teardown.Teardown(group, load(backend), self._wait)
+        weakref.finalize(self, self._teardown.drop).atexit = False
+        super().__init__(group, backend, device, devices, plan)
+        self._launch = _StreamLaunch(self._launch, self._runtime.current_stream, device)
+
+    def _own(self, buffer: Any) -> None:
+        self._teardown.buffer = buffer
+
+    def combine(self, x: Tensor, routing: Tensor, weights: Tensor, tokens: int, rows: int) -> Tensor:
+        out = super().combine(x, routing, weights, tokens, rows)
+        # The dispatch may have allocated it on another stream, and the program cannot reach it to say so.
+        routing.record_stream(self._launch.stream)
+        return out
+
+    def rows_received(self, routing: Tensor) -> None:
+        """The host would have to wait for the device to know."""
+
+    def _explain(self, fault: Any) -> str:
+        text = super()._explain(fault)
+        if fault.kind == constants.UBEP_TIMEOUT and 0 < self._longest_wait < self.plan.timeout:
+            text += (
+                f". The device's limit on a kernel's run time cuts timeout={self.plan.timeout:g} "
+                f"to {self._longest_wait:g} s, so raise that limit first"
+            )
+        return text
+
+    def _refuse_in_capture(self, action: str) -> None:
+        if self._runtime.is_current_stream_capturing():
+            raise RuntimeError(f"{action} waits for the device; call it after the graph capture has ended")
+
+    def synchronize(self) -> None:
+        with self._lock:
+            if self._refusal is not None:
+                self._refuse()
+            self._refuse_in_capture("synchronize()")
+            self._wait()
+            self._raise_any_fault()
+
+    def close(self) -> None:
+        with self._lock:
+            if self._in_call or not self._teardown.pending:
+                return super().close()
+            self._refuse_in_capture("close()")
+            buffer = self._teardown.buffer
+            failed = buffer is not None and self._library.ubep_find_fault(buffer) != ffi.NULL
+            in_trouble = failed or sys.exc_info()[0] is not None
+            super().close()
+            problem = self._teardown.run(_teardown.SHORT_PATIENCE if in_trouble else _teardown.PATIENCE)
+        if problem is not None:
+            warnings.warn(
+                f"rank {self.plan.rank} keeps a window of {self.window_bytes >> 20} MiB until it exits, "
+                f"since a peer may still write it ({problem}); close a buffer on all ranks together",
+                stacklevel=3,
+            )
+        return None
+
+
+class _StreamLaunch:
+    """Launches on the stream that is current at that moment. It must not keep its engine alive."""
+
+    def __init__(self, launch: Any, current_stream: Any, device: torch.device) -> None:
+        self._launch, self._current_stream, self._device = launch, current_stream, device
+        self.stream: Any = None
+
+    def __call__(self, buffer: Any, call: bytes, _: int) -> Any:
+        self.stream = self._current_stream(self._device)
+        # torch_npu submits operators from a thread, and reading the handle waits until it has submitted all.
+        # So the handle is never kept, and no operator comes between this and the launch.
+        return self._launch(buffer, call, self.stream.npu_stream)

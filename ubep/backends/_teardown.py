@@ -1,0 +1,119 @@
+"""Freeing windows on devices, where an owner must not free one that a peer still has mapped.
+
+The order is: synchronise, barrier, disconnect, barrier, destroy. A rank that cannot be sure that all peers
+have disconnected keeps its window until the process ends.
+"""
+
+import atexit
+import functools
+import itertools
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ubep._channels import MpiChannel, StoreChannel
+from ubep._errors import CommError
+from ubep._group import Group
+from ubep._together import on_every_rank
+from ubep.backends._library import check
+
+# Seconds to wait for the peers in each barrier, and the same when they are unlikely to come.
+PATIENCE, SHORT_PATIENCE = 30.0, 5.0
+
+
+class Teardown:
+    """What it takes to free one native buffer. It outlives an engine that was dropped. Collective."""
+
+    def __init__(self, group: Group, library: Any, synchronize: Callable[[], None]) -> None:
+        self.buffer: Any = None  # stays None on a rank whose set-up failed
+        self.dropped = False
+        self.group = weakref.ref(group)
+        self.serial = next(_serials.setdefault(group, itertools.count()))
+        self._library, self._synchronize = library, synchronize
+        self._peers = _private_group(group)
+        _run_pending_at_exit()
+        _pending.append(self)
+
+    @property
+    def pending(self) -> bool:
+        return self in _pending
+
+    def drop(self) -> None:
+        """The garbage collector runs at any time, even in a capture, so this touches no device or peer."""
+        self.dropped = True
+
+    def run(self, patience: float) -> str | None:
+        """Free the buffer, or return why it is kept. Only the first run does anything."""
+        if not self.pending:
+            return None
+        _pending.remove(self)
+        problem = _attempt(self._synchronize)
+        idle = problem is None
+        problem = self._barrier(problem, patience)
+        refused = _attempt(self._disconnect) if idle else None
+        if problem is None:
+            problem = self._barrier(refused, patience)
+        if problem is None and self.buffer is not None:
+            self._library.ubep_destroy(self.buffer)
+        return problem
+
+    def _disconnect(self) -> None:
+        if self.buffer is not None:
+            check(self._library, self._library.ubep_disconnect(self.buffer))
+
+    def _barrier(self, problem: str | None, patience: float) -> str | None:
+        """Return the first problem on any rank."""
+        peers = self._peers
+        if peers.size == 1:
+            return problem
+        if isinstance(peers._channel, MpiChannel) and sys.modules["mpi4py.MPI"].Is_finalized():
+            return "MPI is finalised"
+        try:
+            problems = peers.all_gather(problem and f"rank {peers.rank}: {problem}", patience)
+        except CommError as error:
+            return str(error)
+        return next(filter(None, problems), None)
+
+
+_pending: list[Teardown] = []
+_serials: weakref.WeakKeyDictionary[Group, "itertools.count[int]"] = weakref.WeakKeyDictionary()
+
+
+def _attempt(step: Callable[[], None]) -> str | None:
+    try:
+        step()
+    except RuntimeError as error:
+        return str(error) or repr(error)
+    return None
+
+
+def _private_group(group: Group) -> Group:
+    """A rank may close while its peers use the program's group, and giving up must not spoil that."""
+    channel = group._channel
+    if isinstance(channel, MpiChannel):
+        return Group(MpiChannel(channel.comm))
+    return Group(StoreChannel(channel.store(), group.rank, group.size))
+
+
+def free_dropped(group: Group, timeout: float) -> None:
+    """Free this group's buffers that every rank has dropped without closing. Collective."""
+    dropped = {each.serial: each for each in _pending if each.dropped and each.group() is group}
+    for serial in sorted(set.intersection(*on_every_rank(group, timeout, lambda: set(dropped)))):
+        dropped[serial].run(PATIENCE)
+
+
+@functools.cache
+def _run_pending_at_exit() -> None:
+    """Registered after the device's runtime has loaded, and so run before that shuts down."""
+
+    @atexit.register
+    def run_pending() -> None:
+        while _pending and _pending[0].run(SHORT_PATIENCE) is None:
+            continue
+        _pending.clear()
+
+
+# A forked child has neither the device nor the peers.
+os.register_at_fork(after_in_child=_pending.clear)
