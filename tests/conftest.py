@@ -1,4 +1,7 @@
-"""A test marked `ranks(2, 3)` that takes `group` runs on every rank of a group of each of those sizes."""
+"""A test marked `ranks(2, 3)` that takes `group` runs on every rank of a group of each of those sizes.
+
+The size "all" is every rank that there is: those of the local pool, or all that mpirun launched.
+"""
 
 import inspect
 import os
@@ -25,8 +28,9 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="session")
-def ranks(tmp_path_factory):
-    pool = LocalRanks(tmp_path_factory)
+def ranks(pytestconfig, tmp_path_factory):
+    launched = getattr(pytestconfig, "launched_ranks", None)
+    pool = launched or LocalRanks(tmp_path_factory)
     yield pool
     pool.stop()
 
@@ -34,7 +38,7 @@ def ranks(tmp_path_factory):
 @pytest.fixture
 def group(request, ranks):
     """Here it stands for the groups that the ranks put in its place."""
-    return ranks, request.param
+    return ranks, ranks.total if request.param == "all" else request.param
 
 
 def pytest_pyfunc_call(pyfuncitem):

@@ -38,7 +38,7 @@ class LocalRanks:
     """Processes that live as long as the tests pass, since each costs seconds to start."""
 
     def __init__(self, folders, size=POOL_SIZE):
-        self.size, self.folders = size, folders
+        self.size, self.total, self.folders = size, size, folders
         self.processes, self.connections = [], []
 
     def start(self):
