@@ -84,6 +84,8 @@ def test_bad_options_are_refused_on_every_rank(group):
         (["--shape", "10000000x1000000"], "GiB on each rank.*smaller --shape"),
         (["--workers", "100000"], "--workers 100000 is more than the CPUs"),
         (["--backend", "abacus"], "abacus"),
+        (["--backend", "ascend"], "run on the CPU only"),
+        (["--backend", "ascend-sim"], "says nothing about a device"),
         (["--plot", "plot.doc"], "must end in one of .png"),
         (["--plot", "no/such/plot.png"], "no folder no/such"),
         (["--top-k", group.rank + 1], "--top-k is 1 on rank 0 but 2 on rank 1"),

@@ -19,6 +19,7 @@ from ubep._bench.workload import NUM_BATCHES, Shape
 from ubep._channels import MpiChannel
 from ubep._errors import CommError
 from ubep._group import Group
+from ubep.backends._library import BACKENDS
 
 T = TypeVar("T")
 Contender = RoundTrip | PlainCopy
@@ -30,6 +31,7 @@ _MIN_ROUNDS = 3
 def measure(group: Group, options: argparse.Namespace) -> dict[str, Any]:
     """Return what `--json` prints. Collective; a bad option raises ValueError on every rank."""
     _check_same_options(group, options)
+    _check_backend(options.backend)
     if options.plot:
         _on_rank_0(group, lambda: report.check_plot(options.plot))
     recording = _on_rank_0(group, lambda: routing.load(options.routing))
@@ -76,6 +78,21 @@ def _check_same_options(group: Group, options: argparse.Namespace) -> None:
                     f"--{name.replace('_', '-')} is {value} on rank 0 but {other[name]} on rank {rank}; "
                     "give every rank the same options"
                 )
+
+
+def _check_backend(name: str) -> None:
+    if name not in BACKENDS:
+        return  # `auto`, or a name that Buffer will refuse
+    if (device := BACKENDS[name].device_type) != "cpu":
+        raise ValueError(
+            f"--backend {name} takes {device} tensors, but this benchmark and its baselines run on the CPU "
+            "only; use --backend cpu"
+        )
+    if name.endswith("-sim"):
+        raise ValueError(
+            f"--backend {name} is a model for checking results, whose speed says nothing about a device; "
+            "use --backend cpu"
+        )
 
 
 def _on_rank_0(group: Group, work: Callable[[], T]) -> T:
