@@ -1,5 +1,6 @@
 // Vocabulary of the shared code, which obeys the limits of Ascend C: no standard library, lambdas,
-// doubles or virtual calls, and no access to global memory except through a worker.
+// doubles or virtual calls, and no access to global memory except through a worker. `half` is a macro in
+// parts of its toolchain, so no identifier has that name.
 #pragma once
 
 #include "common/abi.h"

@@ -43,7 +43,7 @@ class Call {
   }
 
   UBEP_FN uint64_t number() const { return number_; }
-  UBEP_FN int half() const { return int(number_ & 1); }
+  UBEP_FN int parity() const { return int(number_ & 1); }
   UBEP_FN bool leads() const { return worker.index() == 0; }
   UBEP_FN int num_tokens() const { return int(args.num_tokens); }
   UBEP_FN Handle handle() const { return {args.handle, num_tokens() * plan.top_k}; }
@@ -132,7 +132,7 @@ class Call {
     worker.drain();
     worker.draft(1).set(0, uint32_t(number_ << 16) | uint32_t(plan.rank + 1));
     for (int rank = 0; rank < plan.num_ranks; ++rank)
-      worker.write(context.alarms(window(rank)).at(half()), 1);
+      worker.write(context.alarms(window(rank)).at(parity()), 1);
     worker.drain();
     finder_ = plan.rank;
   }
@@ -154,8 +154,8 @@ class Call {
   }
 
   UBEP_FN bool heed(const Alarms& alarms) {
-    const uint32_t current = half() == 0 ? alarms.even : alarms.odd;
-    const uint32_t other = half() == 0 ? alarms.odd : alarms.even;
+    const uint32_t current = parity() == 0 ? alarms.even : alarms.odd;
+    const uint32_t other = parity() == 0 ? alarms.odd : alarms.even;
     const uint32_t alarm = concerns(other) ? other : current;
     if (concerns(alarm)) finder_ = int(((alarm & 0xFFFF) - 1) % uint32_t(plan.num_ranks));
     return finder_ >= 0;

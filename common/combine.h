@@ -22,7 +22,7 @@ class Combine {
       : call_(call),
         worker_(call.worker),
         plan_(call.plan),
-        mine_(call.context.combine_cells(call.context.window, call.half())) {}
+        mine_(call.context.combine_cells(call.context.window, call.parity())) {}
 
   UBEP_FN bool run() {
     const Words head = worker_.read(kCallStage, call_.args.handle, kHandleRows + 1);
@@ -67,7 +67,7 @@ class Combine {
       const int rank = owner_of(origin), cell = position_of(origin);
       if (rank == plan_.rank) continue;
       if (rank >= plan_.num_ranks || cell >= call_.context.combine_half_cells()) return bad_handle();
-      const Cells theirs = call_.context.combine_cells(call_.window(rank), call_.half());
+      const Cells theirs = call_.context.combine_cells(call_.window(rank), call_.parity());
       const Words trailer = worker_.draft(theirs.trailer.words());
       worker_.load_token(call_.rows_of_x().at(row), UBEP_PLAIN);
       send_cell<Policy>(call_, theirs, cell, trailer);

@@ -39,7 +39,7 @@ class Dispatch {
  private:
   UBEP_FN Words prefix() const { return sums_.from(call_.layout.sums_prefix); }
   UBEP_FN Cells cells(Address window) const {
-    return call_.context.dispatch_cells(window, call_.half(), int(call_.args.format));
+    return call_.context.dispatch_cells(window, call_.parity(), int(call_.args.format));
   }
 
   UBEP_FN bool load_routing() {

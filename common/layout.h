@@ -105,8 +105,8 @@ struct Context {
   UBEP_FN Strip alarms(Address base) const { return {base, uint64_t(plan.line_bytes)}; }
   UBEP_FN Strip faults(Address base) const { return {base + layout.faults, uint64_t(plan.line_bytes)}; }
 
-  UBEP_FN Strip headers(Address base, int half) const {
-    return Strip{base + layout.headers, layout.header_stride}.from(half * plan.num_ranks);
+  UBEP_FN Strip headers(Address base, int parity) const {
+    return Strip{base + layout.headers, layout.header_stride}.from(parity * plan.num_ranks);
   }
 
   // A rank's own rows skip its window, so the other ranks close the gap.
@@ -121,13 +121,13 @@ struct Context {
   UBEP_FN int dispatch_half_cells() const { return (plan.num_ranks - 1) * plan.max_tokens; }
   UBEP_FN int combine_half_cells() const { return plan.num_ranks > 1 ? plan.max_tokens * plan.top_k : 0; }
 
-  UBEP_FN Cells dispatch_cells(Address base, int half, int format) const {
+  UBEP_FN Cells dispatch_cells(Address base, int parity, int format) const {
     const Strip area{base + layout.dispatch, layout.dispatch_stride};
-    return {area.from(half * dispatch_half_cells()), layout.trailer, layout.rows[format]};
+    return {area.from(parity * dispatch_half_cells()), layout.trailer, layout.rows[format]};
   }
-  UBEP_FN Cells combine_cells(Address base, int half) const {
+  UBEP_FN Cells combine_cells(Address base, int parity) const {
     const Strip area{base + layout.combine, layout.combine_stride};
-    return {area.from(half * combine_half_cells()), layout.seal, layout.rows[UBEP_PLAIN]};
+    return {area.from(parity * combine_half_cells()), layout.seal, layout.rows[UBEP_PLAIN]};
   }
 
   UBEP_FN Strip calls() const { return {private_memory, uint64_t(plan.line_bytes)}; }

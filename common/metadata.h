@@ -15,7 +15,7 @@ UBEP_FN uint64_t signature(const ubep_call& args, uint64_t handle_call) {
 
 template <class Worker>
 UBEP_FN void publish_header(Call<Worker>& call, int rank, const Frame& frame) {
-  const Strip headers = call.context.headers(call.window(rank), call.half());
+  const Strip headers = call.context.headers(call.window(rank), call.parity());
   call.worker.publish(headers.at(call.plan.rank), frame, call.number());
 }
 
@@ -55,7 +55,7 @@ UBEP_FN bool await_headers(Call<Worker>& call, uint64_t expected, Table<typename
   const Layout& layout = call.layout;
   const bool dispatch = call.args.operation == UBEP_DISPATCH;
   const Frame needed = layout.header.first_words(dispatch ? layout.header_bitmap : 2);
-  const Strip strip = call.context.headers(call.context.window, call.half());
+  const Strip strip = call.context.headers(call.context.window, call.parity());
   if (!call.await(strip, call.plan.num_ranks, UBEP_HEADERS)) return false;
   headers = call.worker.fetch(kHeaderStage, strip, call.plan.num_ranks, needed);
   call.worker.settle();

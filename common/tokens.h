@@ -129,7 +129,7 @@ class Inbox {
     const Layout& layout = call_.layout;
     if (source_ >= fetched_.end) {
       fetched_ = {source_, lesser(source_ + layout.headers_per_fetch, call_.plan.num_ranks)};
-      const Strip headers = call_.context.headers(call_.context.window, call_.half()).from(source_);
+      const Strip headers = call_.context.headers(call_.context.window, call_.parity()).from(source_);
       headers_ = call_.worker.fetch(kBitmapStage, headers, fetched_.end - source_, layout.header);
       call_.worker.settle();
     }
