@@ -55,7 +55,7 @@ class Job:
         faulthandler.cancel_dump_traceback_later()
         if self.failed_at is not None:
             failed_groups.append(group)
-        return [self.outcomes[rank] for rank in range(self.comm.size)]
+        return self.outcomes
 
     def call(self, group, payload):
         function, arguments = pickle.loads(payload)
@@ -105,12 +105,12 @@ class LaunchedRanks:
         payload = pickle.dumps((function, arguments))
         for rank in members(count, self.total)[1:]:
             self.world.send((count, payload), rank)
-        errors, results = zip(*Job(self.comm_of(count)).run(payload), strict=True)
-        if failures := [error for error in errors if error]:
-            # On hundreds of ranks most would say the same.
+        outcomes = Job(self.comm_of(count)).run(payload)
+        if failures := [error for error, _ in outcomes.values() if error]:
+            # The first to arrive are the likeliest causes. On hundreds of ranks the rest would bury them.
             more = f"\nand {len(failures) - POOL_SIZE} more ranks" * (len(failures) > POOL_SIZE)
             pytest.fail("\n".join(failures[:POOL_SIZE]) + more, pytrace=False)
-        return list(results)
+        return [outcomes[rank][1] for rank in range(count)]
 
     def serve(self):
         while True:
