@@ -97,7 +97,7 @@ def ascend_library(optional: bool) -> Library:
 
 # Each raises LookupError if its toolchain is missing.
 ACCELERATORS = {"ascend": ascend_library}
-LIBRARIES = {"cpu": cpu_units()}
+LIBRARIES = {"cpu": cpu_units(), "ascend_sim": ascend_sim_units()}
 
 
 def choose_libraries() -> dict[str, Library]:
