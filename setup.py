@@ -120,8 +120,9 @@ def choose_libraries() -> dict[str, Library]:
 
 
 def is_newer(target: Path, inputs: Iterable[str | Path]) -> bool:
+    """Inputs count from their last change of any kind, since an installer gives its files old dates."""
     try:
-        return all(os.path.getmtime(path) < os.path.getmtime(target) for path in inputs)
+        return all(os.path.getctime(path) < os.path.getmtime(target) for path in inputs)
     except FileNotFoundError:
         return False
 

@@ -11,7 +11,7 @@ from ubep._checks import one_of, whole_number
 from ubep._version import __version__
 from ubep.backends._abi import DTYPES, constants
 from ubep.backends._library import BACKENDS
-from ubep.backends._runtimes import runtime
+from ubep.backends._runtimes import refuse_in_capture, runtime
 from ubep.scheduler._mapper import MAPPERS
 from ubep.scheduler._plan import PROTOCOLS, Shapes
 from ubep.scheduler._topology import Topology, num_ranks
@@ -89,7 +89,8 @@ def _device(given: Any, backend: str) -> torch.device:
         choices = " or ".join(map(repr, sorted(served)))
         raise ValueError(f"backend={backend!r} does not serve device={given!r}; use device={choices}")
     if (name := served[kind]) is not None:
-        runtime(name)  # until it has loaded, torch does not know the device's name
+        # Until its runtime has loaded, torch does not know the device's name.
+        refuse_in_capture(runtime(name), "Buffer()")
     return torch.empty(0, device=given).device
 
 

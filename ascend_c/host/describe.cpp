@@ -51,7 +51,7 @@ void locate(int device, ubep_device& out) {
 // the process. The limit holds for all of the program's operators, so ubep gives up earlier and leaves it.
 int64_t longest_wait_ns() {
   uint32_t limit_ms = 0;
-  check(aclrtGetOpExecuteTimeout(&limit_ms), "aclrtGetOpExecuteTimeout");
+  if (aclrtGetOpExecuteTimeout(&limit_ms) != ACL_SUCCESS) limit_ms = 547'000;
   return limit_ms == UINT32_MAX ? 0 : int64_t(limit_ms) * 900'000;
 }
 

@@ -44,7 +44,7 @@ class NativeEngine:
         self.backend, self.device, self.plan = backend, device, plan
         self._library = library = load(backend)
         self._launch = ffi.cast("int (*)(ubep_buffer*, const char*, uint64_t)", library.ubep_launch)
-        self._outputs = Outputs(plan.shapes, device)
+        self._outputs = Outputs(plan.shapes, device, backend.profile.quants)
         self._num_local_experts = plan.num_local_experts
         self._handle_head: int = library.ubep_handle_words(0, 0)
         # Re-entrant, because signal handlers run inside a call that waits, and may close the buffer.
@@ -180,7 +180,8 @@ class NativeEngine:
     def close(self) -> None:
         with self._lock:
             self._refusal = ValueError("this buffer is closed; make a new one")
-            self._outputs = Outputs(self.plan.shapes, self.device)  # frees the recycled memory
+            if self.device.type == "cpu":  # frees the recycled memory
+                self._outputs = Outputs(self.plan.shapes, self.device, self.backend.profile.quants)
             if self._finalizer is not None and not self._in_call:
                 self._finalizer()
 

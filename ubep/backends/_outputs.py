@@ -24,7 +24,7 @@ _UNUSED = 2
 class Outputs:
     """A quick `torch.empty(*shape)` for each kind of output of one buffer."""
 
-    def __init__(self, shapes: Shapes, device: torch.device) -> None:
+    def __init__(self, shapes: Shapes, device: torch.device, quants: tuple[str, ...]) -> None:
         def plain(dtype: torch.dtype) -> Allocate:
             return torch.empty(0, dtype=dtype, device=device).new_empty
 
@@ -34,7 +34,8 @@ class Outputs:
 
         slots = shapes.max_tokens * shapes.top_k
         formats = {None: shapes.dtype, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
-        self.rows = {quant: for_rows(dtype, slots) for quant, dtype in formats.items()}
+        # A device without a format may refuse even an empty tensor of it.
+        self.rows = {quant: for_rows(formats[quant], slots) for quant in (None, *quants)}
         self.sums = for_rows(shapes.dtype, shapes.max_tokens)
         self.counts, self.scales, self.routing = plain(torch.int64), plain(torch.float32), plain(torch.int32)
 

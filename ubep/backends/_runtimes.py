@@ -25,6 +25,11 @@ def runtime(name: str) -> Any:
     return module
 
 
+def refuse_in_capture(module: Any, action: str) -> None:
+    if module.is_current_stream_capturing():
+        raise RuntimeError(f"{action} waits for the device; call it before or after the graph capture")
+
+
 @contextlib.contextmanager
 def selected(name: str | None, device: torch.device) -> Iterator[int]:
     """Make a device current for the native library, yield its index, and restore the program's own."""

@@ -1,5 +1,6 @@
 """A buffer on an accelerator: its calls are queued on the current stream, and closing it is collective."""
 
+import atexit
 import functools
 import sys
 import warnings
@@ -13,8 +14,8 @@ from ubep._group import Group
 from ubep.backends import _teardown
 from ubep.backends._abi import constants, ffi
 from ubep.backends._library import Backend, Device, load
-from ubep.backends._native import NativeEngine
-from ubep.backends._runtimes import runtime
+from ubep.backends._native import NativeEngine, _live
+from ubep.backends._runtimes import refuse_in_capture, runtime
 from ubep.scheduler._plan import Plan
 
 
@@ -29,8 +30,9 @@ class StreamedEngine(NativeEngine):
         self._wait = functools.partial(self._runtime.synchronize, device)
         self._teardown = _teardown.Teardown(group, load(backend), self._wait)
         weakref.finalize(self, self._teardown.drop).atexit = False
+        _close_at_exit()
         super().__init__(group, backend, device, devices, plan)
-        self._launch = _StreamLaunch(self._launch, self._runtime.current_stream, device)
+        self._launch = self._on_stream = _StreamLaunch(self._launch, self._runtime.current_stream, device)
 
     def _own(self, buffer: Any) -> None:
         self._teardown.buffer = buffer
@@ -38,7 +40,7 @@ class StreamedEngine(NativeEngine):
     def combine(self, x: Tensor, routing: Tensor, weights: Tensor, tokens: int, rows: int) -> Tensor:
         out = super().combine(x, routing, weights, tokens, rows)
         # The dispatch may have allocated it on another stream, and the program cannot reach it to say so.
-        routing.record_stream(self._launch.stream)
+        routing.record_stream(self._on_stream.stream)
         return out
 
     def rows_received(self, routing: Tensor) -> None:
@@ -49,19 +51,15 @@ class StreamedEngine(NativeEngine):
         if fault.kind == constants.UBEP_TIMEOUT and 0 < self._longest_wait < self.plan.timeout:
             text += (
                 f". The device's limit on a kernel's run time cuts timeout={self.plan.timeout:g} "
-                f"to {self._longest_wait:g} s, so raise that limit first"
+                f"to {self._longest_wait:g} s, so raise that first, with torch.npu.set_op_timeout_ms"
             )
         return text
-
-    def _refuse_in_capture(self, action: str) -> None:
-        if self._runtime.is_current_stream_capturing():
-            raise RuntimeError(f"{action} waits for the device; call it after the graph capture has ended")
 
     def synchronize(self) -> None:
         with self._lock:
             if self._refusal is not None:
                 self._refuse()
-            self._refuse_in_capture("synchronize()")
+            refuse_in_capture(self._runtime, "synchronize()")
             self._wait()
             self._raise_any_fault()
 
@@ -69,7 +67,7 @@ class StreamedEngine(NativeEngine):
         with self._lock:
             if self._in_call or not self._teardown.pending:
                 return super().close()
-            self._refuse_in_capture("close()")
+            refuse_in_capture(self._runtime, "close()")
             buffer = self._teardown.buffer
             failed = buffer is not None and self._library.ubep_find_fault(buffer) != ffi.NULL
             in_trouble = failed or sys.exc_info()[0] is not None
@@ -82,6 +80,18 @@ class StreamedEngine(NativeEngine):
                 stacklevel=3,
             )
         return None
+
+
+@functools.cache
+def _close_at_exit() -> None:
+    """Registered after the device's runtime has loaded, and so run before that shuts down."""
+
+    @atexit.register
+    def close_all() -> None:
+        for engine in _live:
+            if isinstance(engine, StreamedEngine):
+                NativeEngine.close(engine)  # refuses further calls
+        _teardown.free_all()
 
 
 class _StreamLaunch:

@@ -4,8 +4,6 @@ The order is: synchronise, barrier, disconnect, barrier, destroy. A rank that ca
 have disconnected keeps its window until the process ends.
 """
 
-import atexit
-import functools
 import itertools
 import os
 import sys
@@ -33,7 +31,6 @@ class Teardown:
         self.serial = next(_serials.setdefault(group, itertools.count()))
         self._library, self._synchronize = library, synchronize
         self._peers = _private_group(group)
-        _run_pending_at_exit()
         _pending.append(self)
 
     @property
@@ -104,15 +101,11 @@ def free_dropped(group: Group, timeout: float) -> None:
         dropped[serial].run(PATIENCE)
 
 
-@functools.cache
-def _run_pending_at_exit() -> None:
-    """Registered after the device's runtime has loaded, and so run before that shuts down."""
-
-    @atexit.register
-    def run_pending() -> None:
-        while _pending and _pending[0].run(SHORT_PATIENCE) is None:
-            continue
-        _pending.clear()
+def free_all() -> None:
+    """For exit, when what cannot be freed goes with the process. Missing peers are waited for only once."""
+    while _pending and _pending[0].run(SHORT_PATIENCE) is None:
+        continue
+    _pending.clear()
 
 
 # A forked child has neither the device nor the peers.
