@@ -56,6 +56,7 @@ FUNCTIONS = {
     CursorKind.DESTRUCTOR,
     CursorKind.CONVERSION_FUNCTION,
 }
+FILE_SCOPES = {CursorKind.NAMESPACE, CursorKind.TRANSLATION_UNIT}
 BANNED = {
     CursorKind.LAMBDA_EXPR: "lambda",
     CursorKind.CXX_NEW_EXPR: "heap",
@@ -172,7 +173,7 @@ class Check:
     def visit(self, node: Cursor, caller: str, on_host: bool) -> None:
         if node.kind in FUNCTIONS:
             caller = node.get_usr()
-            on_host = node.spelling == HOST_FUNCTION and node.semantic_parent.kind == CursorKind.NAMESPACE
+            on_host = node.spelling == HOST_FUNCTION and node.semantic_parent.kind in FILE_SCOPES
         if not on_host and self.on_device(node):
             for rule in self.broken_by(node):
                 self.report(node.location, f"[{rule}] {RULES[rule]}")

@@ -9,7 +9,7 @@ import os
 import pytest
 from ranks import LocalRanks
 
-BACKENDS = ["cpu"]
+BACKENDS = ["cpu", "ascend-sim"]
 
 
 def pytest_addoption(parser):

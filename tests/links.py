@@ -10,8 +10,9 @@ from ubep.backends._library import BACKENDS
 
 TORN = (
     "If test_every_link_is_exact_behind_barriers passes, the link tears blocks: part of an aligned 512-byte "
-    "write became visible before the rest. Then tff, dc and sp can give wrong rows without any error. Pass "
-    'protocol="bsp" to every Buffer on this machine; "auto" tests too briefly to catch rare tearing.'
+    "write became visible before the rest. Then tff, dc and sp can give wrong rows without any error, time "
+    'out, or report calls that differ. Pass protocol="bsp" to every Buffer on this machine; "auto" tests '
+    "too briefly to catch rare tearing."
 )
 BROKEN = (
     "bsp does not rely on whole blocks, so this is not tearing: rows are damaged, or a write was not yet "
@@ -19,42 +20,41 @@ BROKEN = (
 )
 
 
-def load(backend):
-    """Rounds, tokens and hidden. A real link may tear one block in millions; the model tears at once."""
-    return (6, 8, 1024) if BACKENDS[backend].runtime is None else (10_000, 64, 3584)
-
-
-def wrong_rows(group, backend, protocol):
+def wrong_rows(ep, group, rounds):
     """Count the rows that reach this rank with a wrong word, by the rank that sent them."""
-    rounds, tokens, hidden = load(backend)
+    tokens, hidden = ep._shapes.max_tokens, ep._shapes.hidden
     ranks, peers = torch.arange(group.size)[:, None], max(group.size - 1, 1)
-    setup = Setup(group.size, hidden, top_k=1, max_tokens=tokens, dtype=torch.float32, capacity=tokens)
-    if BACKENDS[backend].runtime is not None:
-        setup.workers = None
+    columns, weights = on_device(ep, torch.arange(hidden).float(), torch.ones(tokens, 1))
     wrong = collections.Counter()
-    with together(group, setup.buffer(group, backend, protocol)) as ep:
-        columns, weights = on_device(ep, torch.arange(hidden).float(), torch.ones(tokens, 1))
-        for turn in range(max(rounds, -(-peers // tokens))):
-            # Tokens go to each peer in turn, so every rank receives as many as it sends.
-            targets = (ranks + 1 + (turn * tokens + torch.arange(tokens)) % peers) % group.size
-            # Whole numbers, exact in fp32, and never the zero that stands in cleared memory.
-            stamps = (1 + (turn * 7919 + ranks * tokens + torch.arange(tokens)) % 2**23).float()
-            arriving = targets == group.rank
-            own, theirs, ids = on_device(ep, stamps[group.rank], stamps[arriving], targets[group.rank])
-            sent, expected = own[:, None] + columns, theirs[:, None] + columns
-            got = ep.dispatch(sent, ids[:, None])
-            # Sending the right rows back keeps a fault on one link from showing on another.
-            returned = ep.combine(expected, got.handle, weights)
-            ep.synchronize()
-            wrong.update(arriving.nonzero()[:, 0][(got.x != expected).any(1).cpu()].tolist())
-            wrong.update(targets[group.rank][(returned != sent).any(1).cpu()].tolist())
+    for turn in range(max(rounds, -(-peers // tokens))):
+        # Tokens go to each peer in turn, so every rank receives as many as it sends.
+        targets = (ranks + 1 + (turn * tokens + torch.arange(tokens)) % peers) % group.size
+        # Whole numbers, exact in fp32, and never the zero that stands in cleared memory.
+        stamps = (1 + (turn * 7919 + ranks * tokens + torch.arange(tokens)) % 2**23).float()
+        arriving = targets == group.rank
+        own, theirs, ids = on_device(ep, stamps[group.rank], stamps[arriving], targets[group.rank])
+        sent, expected = own[:, None] + columns, theirs[:, None] + columns
+        got = ep.dispatch(sent, ids[:, None])
+        # Sending the right rows back keeps a fault on one link from showing on another.
+        returned = ep.combine(expected, got.handle, weights)
+        ep.synchronize()
+        wrong.update(arriving.nonzero()[:, 0][(got.x != expected).any(1).cpu()].tolist())
+        wrong.update(targets[group.rank][(returned != sent).any(1).cpu()].tolist())
     return dict(sorted(wrong.items()))
 
 
-def hammer(group, backend, protocol, meaning):
-    try:
-        wrong = wrong_rows(group, backend, protocol)
-    except ubep.CommError as error:
-        raise AssertionError(f"{error}.\n{meaning}") from None
-    links = ", ".join(f"{rows} from rank {peer}" for peer, rows in wrong.items())
-    assert not wrong, f"{protocol} gave rank {group.rank} wrong rows: {links}.\n{meaning}"
+def hammer(group, backend, protocol, meaning, timeout=60.0):
+    setup = Setup(group.size, top_k=1, dtype=torch.float32, timeout=timeout)
+    if BACKENDS[backend].runtime is None:
+        rounds, setup.max_tokens, setup.hidden = 6, 8, 1024
+    else:  # a real link may tear one block in millions, where the model tears at once
+        rounds, setup.max_tokens, setup.hidden, setup.workers = 10_000, 64, 3584, None
+    setup.capacity = setup.max_tokens
+    with together(group, setup.buffer(group, backend, protocol)) as ep:
+        try:
+            wrong = wrong_rows(ep, group, rounds)
+            found = ", ".join(f"{rows} wrong rows from rank {peer}" for peer, rows in wrong.items())
+        except ubep.CommError as error:
+            found = f"an error in calls that were correct: {error}"
+    if found:
+        raise AssertionError(f"{protocol} gave rank {group.rank} {found}.\n{meaning}")

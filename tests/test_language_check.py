@@ -22,7 +22,8 @@ namespace AscendC { inline double Model() { return 1.0; } void Call(); }
 """
 KERNELS = """#define UBEP_FN __aicore__ inline
 template <class T> __global__ void kernel(T x) { float y = x; }
-namespace ubep { void launch() { auto go = [](double) { kernel(1u); }; go(1.0); } }
+template <class T> static void launch(T x) { kernel(x); }
+namespace ubep { void launch() { auto go = [](double) { ::launch(1u); }; go(1.0); } }
 """
 BAD = {
     "double variable": ("double", "UBEP_FN void f() { double x; }"),
