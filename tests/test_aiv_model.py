@@ -2,13 +2,19 @@
 
 import os
 import re
+import signal
 import subprocess
+import tempfile
+from unittest import mock
 
 import numpy as np
 import pytest
+import sync_workload
 import toolchain
 import torch
-from rounds import assert_same_bits, assert_same_numbers
+from rounds import Setup, assert_same_bits, assert_same_numbers, dispatch, together
+
+import ubep
 
 ACCESSES = {
     "s_reads": "GetValue",
@@ -62,6 +68,7 @@ RULES = {
     "copy_misaligned_in_gm": "DataCopy @ has a global address that is not aligned for float",
     "copy_of_part_of_a_granule": "DataCopy @ copies 48 bytes; use a multiple of 32",
     "copy_of_part_of_an_element": "DataCopyPad @ has blockLen 6; use whole elements",
+    "copy_with_a_reserved_field": "DataCopyPad @ has rsv 1; use 0",
     "copy_onto_itself": "DataCopy @ has a source and a destination that overlap",
     "too_many_bursts": "DataCopyPad @ has blockCount 4096; use at most 4095",
     "too_much_padding": "DataCopyPad @ pads with 36 bytes; use at most 32",
@@ -107,7 +114,7 @@ ROUNDINGS = {
 
 @pytest.fixture(scope="module")
 def probe(tmp_path_factory):
-    """One translation unit compiles in a third of the time."""
+    """The model is one translation unit here, which compiles sooner."""
     folder = tmp_path_factory.mktemp("aiv")
     model = [path for path in sorted((toolchain.ROOT / "sim").rglob("*.cpp")) if path.name != "backend.cpp"]
     (folder / "model.cpp").write_text("".join(f'#include "{path}"\n' for path in model))
@@ -327,3 +334,65 @@ def test_compares_give_the_low_bit_first(probe):
     for mode, test in enumerate([torch.lt, torch.gt, torch.eq, torch.le, torch.ge, torch.ne]):
         got = through(probe, values, torch.uint8, "compare", mode)
         assert got.tolist() == np.packbits(test(values, 3).numpy(), bitorder="little").tolist()
+
+
+@pytest.mark.ranks(1)
+def test_a_violation_reaches_python_and_ends_the_buffer(group):
+    setup = Setup(num_experts=2)
+    with sync_workload.without([]) as reached, setup.buffer(group, "ascend-sim", "tff") as ep:
+        dispatch(ep, group, setup.inputs([4]))
+    message = r"stopped rank 0: core \d: .* at ascend_c/\w+\.h:\d+ .*; order them with the event MTE2_V"
+    with (
+        sync_workload.without([call for call in reached if "<MTE2_V>" in call]),
+        setup.buffer(group, "ascend-sim", "tff") as ep,
+    ):
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=message):
+                dispatch(ep, group, setup.inputs([4]))
+
+
+@pytest.mark.ranks(2)
+def test_a_bad_option_on_one_rank_is_named_on_all(group):
+    with (
+        mock.patch.dict(os.environ, UBEP_SIM_SEED=["1", "one"][group.rank]),
+        pytest.raises(RuntimeError, match="UBEP_SIM_SEED is 'one'; use a whole number"),
+    ):
+        Setup(num_experts=2).buffer(group, "ascend-sim", "tff")
+
+
+@pytest.mark.ranks(2)
+def test_a_timeout_prints_what_each_core_waited_for(group):
+    setup = Setup(num_experts=2, timeout=0.3)
+    with together(group, setup.buffer(group, "ascend-sim", "tff")) as ep, tempfile.TemporaryFile("w+") as log:
+        if group.rank == 1:
+            return
+        stderr = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            with pytest.raises(ubep.CommError, match="it waited for rank 1"):
+                dispatch(ep, group, setup.inputs([4, 4]))
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+        log.seek(0)
+        _, leader, *others = log.read().splitlines()
+    assert re.match(r"core 0 polls the window of rank 0 \+ \d+ \(DataCopyPad at ascend_c/", leader)
+    assert [line.split(" + ")[0] for line in others] == [
+        f"core {core} polls private memory" for core in (1, 2)
+    ]
+
+
+@pytest.mark.ranks(2)
+def test_a_signal_ends_a_wait(group):
+    setup = Setup(num_experts=2, timeout=1e9)
+    with together(group, setup.buffer(group, "ascend-sim", "tff")) as ep:
+        if group.rank == 1:
+            return
+        inputs = setup.inputs([4, 4])
+        handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        with pytest.raises(KeyboardInterrupt):
+            dispatch(ep, group, inputs)
+        signal.signal(signal.SIGALRM, handler)
+        with pytest.raises(ubep.CommError, match="interrupted"):
+            dispatch(ep, group, inputs)

@@ -16,6 +16,7 @@ bool issue_copy(Core& core, const char* call, const Place& to, const Place& from
   core.issue(to.is_global ? kMte3 : from.is_global ? kMte2 : kV, call, where);
   if (bursts.count > kMaxBursts)
     core.fail("has blockCount " + std::to_string(bursts.count) + "; use at most 4095");
+  if (bursts.reserved != 0) core.fail("has rsv " + std::to_string(bursts.reserved) + "; use 0");
   return bursts.count != 0 && bursts.length != 0;
 }
 

@@ -29,7 +29,7 @@ struct View {
 
 // The shape of a copy, in the units of its call.
 struct Bursts {
-  uint32_t count, length, source_gap, destination_gap;
+  uint32_t count, length, source_gap, destination_gap, reserved = 0;
 };
 
 struct Padding {

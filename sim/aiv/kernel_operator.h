@@ -70,7 +70,7 @@ namespace model = ubep::sim::aiv;
 
 using RoundMode = model::Rounding;
 using CMPMODE = model::Comparison;
-enum class TPosition { VECCALC };
+enum class TPosition { VECIN, VECOUT, VECCALC };  // all are UB
 
 enum class HardEvent : uint8_t {
   S_V = model::event(model::kS, model::kV),
@@ -227,14 +227,15 @@ template <class T>
 void DataCopyPad(const GlobalTensor<T>& to, const LocalTensor<T>& from, const DataCopyExtParams& shape,
                  UBEP_WHERE) {
   model::copy_bytes(model::Inside::place(to), model::Inside::place(from),
-                    {shape.blockCount, shape.blockLen, shape.srcStride, shape.dstStride}, {}, where);
+                    {shape.blockCount, shape.blockLen, shape.srcStride, shape.dstStride, shape.rsv}, {},
+                    where);
 }
 
 template <class T>
 void DataCopyPad(const LocalTensor<T>& to, const GlobalTensor<T>& from, const DataCopyExtParams& shape,
                  const DataCopyPadExtParams<T>& pad, UBEP_WHERE) {
   model::copy_bytes(model::Inside::place(to), model::Inside::place(from),
-                    {shape.blockCount, shape.blockLen, shape.srcStride, shape.dstStride},
+                    {shape.blockCount, shape.blockLen, shape.srcStride, shape.dstStride, shape.rsv},
                     {pad.isPad, pad.leftPadding, pad.rightPadding, &pad.paddingValue}, where);
 }
 

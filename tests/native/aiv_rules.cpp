@@ -178,6 +178,7 @@ RULE(copy_misaligned_in_ub) { DataCopyPad(gm(), ub()[bad ? 1 : 8], DataCopyExtPa
 RULE(copy_misaligned_in_gm) { DataCopy(ub(), gm(bad ? 2 : 4), 8); }
 RULE(copy_of_part_of_a_granule) { DataCopy(ub(), gm(), bad ? 12 : 16); }
 RULE(copy_of_part_of_an_element) { DataCopyPad(gm(), ub(), DataCopyExtParams{1, bad ? 6u : 4u, 0, 0, 0}); }
+RULE(copy_with_a_reserved_field) { DataCopyPad(gm(), ub(), DataCopyExtParams{1, 4, 0, 0, bad}); }
 RULE(copy_onto_itself) { DataCopy(ub()[bad ? 8 : 16], ub(), 16); }
 
 RULE(too_many_bursts) {

@@ -1,0 +1,119 @@
+#!/usr/bin/env python3
+"""Remove each event and barrier of the Ascend kernels in turn, and fail unless the model notices every time.
+
+Nothing is recompiled: the built ascend-sim back end skips the calls on the lines that it is given.
+"""
+
+import argparse
+import importlib
+import re
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+# A missing order between two ranks shows only under some schedules.
+SEEDS = range(5)
+
+SYNC = re.compile(r"\b(?:UBEP_SYNC\(|(PipeBarrier|SetFlag|WaitFlag)<(?:\w+::)*)(\w+)")
+VIOLATION = re.compile(r"the model of the vector core stopped rank \d+: core \d+: (.*)")
+
+
+def find_syncs() -> dict[str, set[str]]:
+    """Each sync's calls, as the model names them. All halves of the split pairs of one event are one sync."""
+    syncs = defaultdict(set)
+    for path in sorted(each for each in (ROOT / "ascend_c").iterdir() if each.suffix in (".h", ".asc")):
+        # Blanks out comments and macro definitions, and keeps the line numbers.
+        ignored = r"//.*|#define(?:.*\\\n)*.*"
+        code = re.sub(ignored, lambda found: "\n" * found[0].count("\n"), path.read_text())
+        for number, line in enumerate(code.splitlines(), 1):
+            place = f"{path.relative_to(ROOT)}:{number}"
+            for call, name in SYNC.findall(line):
+                split = call.endswith("Flag")
+                sync = f"the split pairs of {name}" if split else f"{place} {name}"
+                syncs[sync] |= {
+                    f"{each}<{name}> at {place}" for each in ([call] if call else ["SetFlag", "WaitFlag"])
+                }
+    return syncs
+
+
+class Bench:
+    """Two ranks that run the tests' workload. A failure ends them, and the next run starts new ones."""
+
+    def __init__(self, folder: str) -> None:
+        sys.path.insert(0, str(ROOT / "tests"))
+        self._folder = folder
+        self._workload = importlib.import_module("sync_workload")
+        self.ranks = importlib.import_module("ranks").LocalRanks(self, size=2)
+        self.cases: list[str] = list(self._workload.CASES)
+
+    def mktemp(self, name: str) -> Path:
+        """What LocalRanks asks of its folders."""
+        return Path(tempfile.mkdtemp(name, dir=self._folder))
+
+    def run(self, case: str, removed: set[str], seed: int) -> set[str]:
+        """Return the calls that were reached, or raise AssertionError with the ranks' tracebacks."""
+        first, second = self.ranks.run(2, self._workload.run, case=case, removed=removed, seed=seed)
+        return {*first, *second}
+
+
+def survey(bench: Bench, syncs: dict[str, set[str]]) -> dict[str, set[str]]:
+    """The calls that each case reaches. Exits unless the kernels pass and every sync is reached."""
+    reached: dict[str, set[str]] = defaultdict(set)
+    for seed in SEEDS:
+        for case in bench.cases:
+            try:
+                reached[case] |= bench.run(case, set(), seed)
+            except AssertionError as error:
+                sys.exit(f"{case} fails with seed {seed} and no sync removed:\n{error}")
+    in_source, in_library = set().union(*syncs.values()), set().union(*reached.values())
+    if unknown := sorted(in_library - in_source):
+        sys.exit(f"ascend_c/ has no {unknown[0]}; build again with: python setup.py build_ext --inplace")
+    if missed := sorted(in_source - in_library):
+        sys.exit("\n  ".join(["Add a case to tests/sync_workload.py that reaches:", *missed]))
+    return reached
+
+
+def try_without(bench: Bench, calls: set[str], reached: dict[str, set[str]]) -> str | None:
+    """How the removal showed, if it did."""
+    for seed in SEEDS:
+        for case in (each for each in bench.cases if calls & reached[each]):
+            try:
+                bench.run(case, calls, seed)
+            except AssertionError as error:
+                violation = VIOLATION.search(str(error))
+                return (
+                    violation[1] if violation else f"{case} gave a wrong result or a fault with seed {seed}"
+                )
+    return None
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", default="", help="only syncs whose name has this, as in tiles.h")
+    only = parser.parse_args().only
+    syncs = find_syncs()
+    chosen = [sync for sync in syncs if only in sync]
+    if not chosen:
+        parser.error(f"no sync has {only!r} in its name; they are: {', '.join(syncs)}")
+    survivors = []
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(folder)
+        try:
+            reached = survey(bench, syncs)
+            for sync in chosen:
+                how = try_without(bench, syncs[sync], reached)
+                print(f"caught    {sync}: {how}" if how else f"SURVIVED  {sync}", flush=True)
+                if how is None:
+                    survivors.append(sync)
+        finally:
+            bench.ranks.stop()
+    print(f"{len(chosen) - len(survivors)} of {len(chosen)} removals were caught.")
+    if survivors:
+        print("Delete each survivor, or add the case that needs it to tests/sync_workload.py.")
+    return 1 if survivors else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
