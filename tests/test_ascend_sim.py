@@ -1,4 +1,4 @@
-"""The Ascend kernels at the sizes of real machines, which the suite's five ranks and few workers do not reach."""
+"""The Ascend kernels at the sizes of real machines, which the suite does not reach."""
 
 import os
 from unittest import mock
