@@ -43,12 +43,13 @@ def wrong_rows(ep, group, rounds):
     return dict(sorted(wrong.items()))
 
 
-def hammer(group, backend, protocol, meaning, timeout=60.0):
+def hammer(group, backend, protocol, meaning, timeout=10.0):
     setup = Setup(group.size, top_k=1, dtype=torch.float32, timeout=timeout)
     if BACKENDS[backend].runtime is None:
         rounds, setup.max_tokens, setup.hidden = 6, 8, 1024
     else:  # a real link may tear one block in millions, where the model tears at once
         rounds, setup.max_tokens, setup.hidden, setup.workers = 10_000, 64, 3584, None
+        setup.timeout = 60.0  # torch may compile its operators in the first round
     setup.capacity = setup.max_tokens
     with together(group, setup.buffer(group, backend, protocol)) as ep:
         try:
