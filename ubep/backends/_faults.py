@@ -35,14 +35,14 @@ def _cause(fault: Any, plan: Plan) -> str:
             return f"its dispatch received {fault.got} rows but x has {fault.expected}; pass all of them"
         case constants.UBEP_OVER_CAPACITY:
             return f"{fault.got} rows were sent to it but its output holds {fault.expected}; raise capacity="
-        case constants.UBEP_MISMATCH:
+        case constants.UBEP_MISMATCH if _signature(fault.got) != _signature(fault.expected):
             return (
                 f"its call {fault.call} is {_signature(fault.expected)}, but rank {fault.peer}'s is "
                 f"{_signature(fault.got)}; all ranks must make the same calls in the same order"
             )
         case constants.UBEP_CORRUPT if fault.phase == constants.UBEP_ROUTING:
             return "the handle's routing has been overwritten"
-        case constants.UBEP_CORRUPT:
+        case constants.UBEP_CORRUPT | constants.UBEP_MISMATCH:
             return f"what rank {fault.peer} sent is corrupt"
         case constants.UBEP_TIMEOUT if fault.peer == fault.finder:
             return "one of its own workers did not run; use fewer workers"
