@@ -22,7 +22,7 @@ VIOLATION = re.compile(r"the model of the vector core stopped rank \d+: core \d+
 
 def find_syncs() -> dict[str, set[str]]:
     """Each sync's calls, as the model names them. All halves of the split pairs of one event are one sync."""
-    syncs = defaultdict(set)
+    syncs: dict[str, set[str]] = defaultdict(set)
     for path in sorted(each for each in (ROOT / "ascend_c").iterdir() if each.suffix in (".h", ".asc")):
         # Blanks out comments and macro definitions, and keeps the line numbers.
         ignored = r"//.*|#define(?:.*\\\n)*.*"
