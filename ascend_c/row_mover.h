@@ -102,7 +102,7 @@ class RowMover : public Messages {
     if (write_stamps(lesser(at_once, int(frame.blocks)), value)) UBEP_SYNC(S_MTE3);
     for (int first = 0; first < frame.blocks; first += at_once) {
       const int blocks = lesser(at_once, frame.blocks - first);
-      AscendC::DataCopy(global(Strip{address, kBlockBytes}.at(first)), view<uint8_t>(stamps_),
+      AscendC::DataCopy(global(Strip{address, kBlockBytes}.at(first)), outgoing(stamps_),
                         pieces(blocks, kUnitBytes, kUnitBytes, kBlockBytes));
     }
   }

@@ -20,10 +20,15 @@ namespace ubep::ascend {
 template <class T>
 using Tensor = AscendC::LocalTensor<T>;
 
+// All positions are in UB, but on A3 copies from and to global memory are documented for VECIN and VECOUT
+// only.
 template <class T>
-UBEP_FN Tensor<T> view(Region region) {
-  return Tensor<T>(AscendC::TPosition::VECCALC, region.address, uint32_t(region.bytes / sizeof(T)));
+UBEP_FN Tensor<T> view(Region region, AscendC::TPosition position = AscendC::TPosition::VECCALC) {
+  return Tensor<T>(position, region.address, uint32_t(region.bytes / sizeof(T)));
 }
+
+UBEP_FN Tensor<uint8_t> incoming(Region region) { return view<uint8_t>(region, AscendC::TPosition::VECIN); }
+UBEP_FN Tensor<uint8_t> outgoing(Region region) { return view<uint8_t>(region, AscendC::TPosition::VECOUT); }
 
 struct Words {
   Region region;
@@ -52,20 +57,19 @@ UBEP_FN void load_pieces(Region to, const Strip& from, int count, int bytes) {
   const uint32_t gap = count > 1 ? uint32_t(from.stride) - uint32_t(bytes) : 0;
   const AscendC::DataCopyExtParams shape{uint16_t(count), uint32_t(bytes), gap, 0, 0};
   const AscendC::DataCopyPadExtParams<uint8_t> zeros{true, 0, uint8_t(whole_units(bytes) - bytes), 0};
-  AscendC::DataCopyPad(view<uint8_t>(to), global(from.first), shape, zeros);
+  AscendC::DataCopyPad(incoming(to), global(from.first), shape, zeros);
 }
 
 UBEP_FN void load(Region to, Address from, int bytes) { load_pieces(to, Strip{from, 0}, 1, bytes); }
 
 // Stores exactly these bytes.
 UBEP_FN void store(Address to, Region from, int bytes) {
-  AscendC::DataCopyPad(global(to), view<uint8_t>(from),
-                       AscendC::DataCopyExtParams{1, uint32_t(bytes), 0, 0, 0});
+  AscendC::DataCopyPad(global(to), outgoing(from), AscendC::DataCopyExtParams{1, uint32_t(bytes), 0, 0, 0});
 }
 
 // One contiguous copy of whole, aligned blocks: the only shape of write whose blocks are taken to land whole.
 UBEP_FN void store_blocks(Address to, Region from, int blocks) {
-  AscendC::DataCopy(global(to), view<uint8_t>(from), uint32_t(blocks * kBlockBytes));
+  AscendC::DataCopy(global(to), outgoing(from), uint32_t(blocks * kBlockBytes));
 }
 
 // The shape of a copy of `count` pieces, given in bytes, all of them whole units.
