@@ -5,6 +5,8 @@
 
 namespace ubep::ascend {
 
+UBEP_FN int bytes_of(int dtype) { return dtype == UBEP_FP32 ? 4 : 2; }
+
 union FloatBits {
   uint32_t bits;
   float value;
@@ -38,17 +40,16 @@ UBEP_FN Int8Scale int8_scale(uint32_t largest_bits) {
 
 class Arithmetic {
  public:
-  UBEP_FN Arithmetic(const Context& context, const Staging& staging)
-      : dtype_(context.plan.dtype),
-        values_(staging.work.part(0, staging.tile_elements * kWordBytes)),
+  UBEP_FN explicit Arithmetic(const Staging& staging)
+      : values_(staging.work.part(0, staging.tile_elements * kWordBytes)),
         other_(staging.work.part(1, staging.tile_elements * kWordBytes)) {}
 
   // Makes a tile the current values.
-  UBEP_FN void widen(Region input, int count) const {
-    if (dtype_ == UBEP_BF16)
+  UBEP_FN void widen(Region input, int dtype, int count) const {
+    if (dtype == UBEP_BF16)
       vector::cast<float, bfloat16_t>(values_, input, vector::RoundMode::CAST_NONE, count);
-    if (dtype_ == UBEP_FP16) vector::cast<float, half>(values_, input, vector::RoundMode::CAST_NONE, count);
-    if (dtype_ == UBEP_FP32) vector::copy(values_, input, count * kWordBytes);
+    if (dtype == UBEP_FP16) vector::cast<float, half>(values_, input, vector::RoundMode::CAST_NONE, count);
+    if (dtype == UBEP_FP32) vector::copy(values_, input, count * kWordBytes);
   }
 
   // The bits of the values' largest magnitude. They are compared as integers, so that a NaN wins.
@@ -91,15 +92,14 @@ class Arithmetic {
     vector::add(other_, other_, values_, count);
   }
 
-  UBEP_FN void round_sum(Region output, int count) const {
-    if (dtype_ == UBEP_BF16)
+  UBEP_FN void round_sum(Region output, int dtype, int count) const {
+    if (dtype == UBEP_BF16)
       vector::cast<bfloat16_t, float>(output, other_, vector::RoundMode::CAST_RINT, count);
-    if (dtype_ == UBEP_FP16) vector::cast<half, float>(output, other_, vector::RoundMode::CAST_RINT, count);
-    if (dtype_ == UBEP_FP32) vector::copy(output, other_, count * kWordBytes);
+    if (dtype == UBEP_FP16) vector::cast<half, float>(output, other_, vector::RoundMode::CAST_RINT, count);
+    if (dtype == UBEP_FP32) vector::copy(output, other_, count * kWordBytes);
   }
 
  private:
-  const int dtype_;
   const Region values_, other_;
 };
 

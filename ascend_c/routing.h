@@ -164,9 +164,9 @@ class Routing {
     vector::shift(ids, ids, -1.0f, slots_);
   }
 
-  // Good ids, from -1 to num_experts - 1, lie within num_experts / 2 of their middle.
+  // Good ids, from -1 to limit - 1, lie within limit / 2 of their middle.
   UBEP_FN int find_bad_id(Region ids) const {
-    const float radius = float(plan_.num_experts) * 0.5f;
+    const float radius = float(id_limit(plan_, *call_)) * 0.5f;
     vector::shift(ids, ids, 1.0f - radius, padded());
     vector::magnitude(ids, ids, padded());
     vector::compare(result(0), ids, vector::CMPMODE::GT, radius, padded());
@@ -180,8 +180,9 @@ class Routing {
   UBEP_FN void make_keys() const {
     const int count = padded(), top_k = plan_.top_k;
     const Region offsets = array(2);
-    // The tables start with the key of expert -1, and then those of the others.
+    // The tables start with the keys of the ids from -1 to num_experts.
     vector::shift<int32_t>(offsets, staging_.experts, 1, count);
+    vector::at_most<int32_t>(offsets, plan_.num_experts + 1, count);
     vector::scale<int32_t>(offsets, offsets, kWordBytes, count);
     vector::gather(array(3), staging_.stages[kTableStage], offsets, count);
 

@@ -15,10 +15,11 @@ class RowMover : public Messages {
       : Messages(context, staging),
         markers_(staging),
         tiles_(staging),
-        arithmetic_(context, staging),
+        arithmetic_(staging),
         stamps_(staging.stamps),
         hidden_(context.plan.hidden),
-        element_bytes_(context.layout.row_bytes / context.plan.hidden),
+        dtype_(context.plan.dtype),
+        element_bytes_(bytes_of(dtype_)),
         tile_elements_(staging.tile_elements) {}
 
   UBEP_FN uint32_t load_token(Address address, int format) {
@@ -27,7 +28,9 @@ class RowMover : public Messages {
     if (!quantize) return 0;
     uint32_t largest = 0;
     for (int begin = 0; begin < hidden_; begin += tile_elements_) {
-      largest = greater(largest, arithmetic_.largest_magnitude(widen(row_.source, begin)));
+      const Range tile{begin, lesser(begin + tile_elements_, hidden_)};
+      widen(row_.source, dtype_, tile);
+      largest = greater(largest, arithmetic_.largest_magnitude(tile.end - begin));
     }
     const Int8Scale scale = int8_scale(largest);
     row_.factor = scale.factor;
@@ -73,26 +76,30 @@ class RowMover : public Messages {
   }
 
   UBEP_FN void reduce(const Terms<Words>& terms, Address out) {
-    for (int begin = 0; begin < hidden_; begin += tile_elements_) {
-      const int count = lesser(tile_elements_, hidden_ - begin);
+    // A tile's buffers hold fewer elements of fp32.
+    const int step = terms.any_float ? tile_elements_ * element_bytes_ / kWordBytes : tile_elements_;
+    const int out_dtype = terms.float_out ? int(UBEP_FP32) : dtype_;
+    for (int begin = 0; begin < hidden_; begin += step) {
+      const int count = lesser(step, hidden_ - begin);
       arithmetic_.clear_sum(count);
       for (int term = 0; term < terms.count; ++term) {
-        widen(Source{terms.address(term), terms.is_remote(term) && terms.cells.row.flag_bytes != 0}, begin);
-        arithmetic_.add_to_sum(as_float(terms.weights.get(term)), count);
+        const Source row{terms.address(term), terms.kind(term) == kCellTerm && terms.cell.flag_bytes != 0};
+        widen(row, terms.kind(term) == kFloatTerm ? int(UBEP_FP32) : dtype_, Range{begin, begin + count});
+        arithmetic_.add_to_sum(as_float(terms.weight(term)), count);
       }
-      arithmetic_.round_sum(tiles_.next_output(), count);
+      arithmetic_.round_sum(tiles_.next_output(), out_dtype, count);
       Tiles::output_filled();
-      store(out + uint64_t(begin * element_bytes_), tiles_.output(), count * element_bytes_);
+      store(out + uint64_t(begin * bytes_of(out_dtype)), tiles_.output(), count * bytes_of(out_dtype));
     }
   }
 
   // All ones is a NaN in every dtype.
-  UBEP_FN void poison(Address address, int rows) {
-    const int64_t step = tile_elements_ * element_bytes_, bytes = int64_t(rows) * hidden_ * element_bytes_;
+  UBEP_FN void poison(Address address, uint64_t bytes) {
+    const uint64_t step = uint64_t(tile_elements_ * element_bytes_);
     vector::fill<int32_t>(tiles_.next_output(), -1, int(step) / kWordBytes);
     Tiles::output_filled();
-    for (int64_t done = 0; done < bytes; done += step) {
-      store(address + uint64_t(done), tiles_.output(), int(lesser(step, bytes - done)));
+    for (uint64_t done = 0; done < bytes; done += step) {
+      store(address + done, tiles_.output(), int(lesser(step, bytes - done)));
     }
   }
 
@@ -122,17 +129,17 @@ class RowMover : public Messages {
 
   UBEP_FN int tile_bytes() const { return row_.quantize ? tile_elements_ : tile_elements_ * element_bytes_; }
 
-  // Loads the tile that starts at an element as the current values, and returns their number.
-  UBEP_FN int widen(const Source& source, int begin) {
-    const int count = lesser(tile_elements_, hidden_ - begin);
-    arithmetic_.widen(tiles_.load_input(source, begin * element_bytes_, count * element_bytes_), count);
-    return count;
+  // Makes these elements of a row the current values.
+  UBEP_FN void widen(const Source& row, int dtype, Range elements) {
+    const int count = elements.end - elements.begin;
+    arithmetic_.widen(tiles_.load_input(row, elements.begin * bytes_of(dtype), count * bytes_of(dtype)),
+                      dtype, count);
   }
 
   UBEP_FN Region payload(int begin, int bytes) {
     if (!row_.quantize) return tiles_.load_input(row_.source, begin, bytes);
     // Finding the scale of a row of one tile has left its values in place.
-    if (hidden_ > tile_elements_) widen(row_.source, begin);
+    if (hidden_ > tile_elements_) widen(row_.source, dtype_, Range{begin, begin + bytes});
     return arithmetic_.to_int8(row_.factor, bytes);
   }
 
@@ -180,7 +187,7 @@ class RowMover : public Messages {
 
   const Arithmetic arithmetic_;
   const Region stamps_;
-  const int hidden_, element_bytes_, tile_elements_;
+  const int hidden_, dtype_, element_bytes_, tile_elements_;
   Row row_{};
   int stamped_ = 0;
 };

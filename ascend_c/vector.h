@@ -64,11 +64,16 @@ UBEP_FN void magnitude(Region to, Region from, int count) {
   AscendC::Abs(view<float>(to), view<float>(from), count);
 }
 
+template <class T>
+UBEP_FN void at_most(Region values, T limit, int count) {
+  AscendC::PipeBarrier<PIPE_V>();
+  AscendC::Mins(view<T>(values), view<T>(values), limit, count);
+}
+
 // Turns whole numbers into 0 where they are 0, and 1 elsewhere.
 UBEP_FN void non_zero(Region values, int count) {
   magnitude(values, values, count);
-  AscendC::PipeBarrier<PIPE_V>();
-  AscendC::Mins(view<float>(values), view<float>(values), 1.0f, count);
+  at_most(values, 1.0f, count);
 }
 
 // `offsets` are in bytes.

@@ -73,6 +73,17 @@ typedef struct {
   uint64_t expert_ids, id_bytes;
   uint64_t mask, mask_width;  // entries per token: 0, 1 or top_k
   uint64_t format, scales, counts;
+
+  // The options of CANN's ops, each off at 0.
+  uint64_t waits;          // int64 [num_ranks]: gains the microseconds waited for each rank's header
+  uint64_t cumulative;     // dispatch's counts are inclusive prefix sums
+  uint64_t source_counts;  // int32 [local experts, num_ranks]: gets the inclusive prefix sums of the rows
+  // Ids from num_experts up, in this order, which are never sent. In combine their rows are: none; the
+  // token's row of `own_x`; and its row of `const_rows`, fp32 [const_experts, num_tokens, hidden].
+  uint64_t zero_experts, copy_experts, const_experts;
+  uint64_t own_x, const_rows;
+  uint64_t addend, second_addend;  // [num_tokens, hidden]: added last, to each token that has a live slot
+  uint64_t float_out;              // combine's output is the fp32 sum, not rounded
 } ubep_call;
 
 enum {

@@ -68,8 +68,8 @@ class Batch {
 };
 
 template <class Policy, class Worker>
-UBEP_FN void rearm(Worker& worker, const Cells& cells, int cell) {
-  if constexpr (Policy::kRearms) worker.arm(cells.row_at(cell), cells.row, Policy::marker(0));
+UBEP_FN void rearm(Worker& worker, Address row, const Frame& frame) {
+  if constexpr (Policy::kRearms) worker.arm(row, frame, Policy::marker(0));
 }
 
 }  // namespace ubep

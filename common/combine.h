@@ -13,6 +13,12 @@ UBEP_FN Range tokens_to_reduce(const Call<Worker>& call) {
   return slice(call.num_tokens(), call.plan.num_workers, call.plan.num_workers - 1 - call.worker.index());
 }
 
+template <class Worker>
+UBEP_FN Strip rows_of_sums(const Call<Worker>& call) {
+  return {call.args.out,
+          uint64_t(call.args.float_out != 0 ? call.plan.hidden * kWordBytes : call.layout.row_bytes)};
+}
+
 template <class Policy, class Worker>
 class Combine {
  public:
@@ -99,35 +105,56 @@ class Combine {
   }
 
   UBEP_FN bool reduce(int token, const Slots& slots) {
-    const Words scratch = worker_.scratch();
-    Terms<Words> terms{0,    0, scratch.from(kScratchRows), scratch.from(kScratchWeights), call_.rows_of_x(),
-                       mine_};
+    const bool float_out = call_.args.float_out != 0;
+    Terms<Words> terms{worker_.scratch().from(kScratchTerms), mine_.row, float_out, float_out, 0};
     Batch<Policy, Worker> batch(call_, mine_);
-    const Range local = call_.experts(plan_.rank);
-    const int first_cell = token * plan_.top_k;
-    for (int slot = 0; slot < plan_.top_k; ++slot) {
-      const uint32_t expert = slots.experts.get(slot);
-      if (expert == kNone) continue;
-      if (expert >= uint32_t(plan_.num_experts)) return bad_handle();
-      const bool remote = int(expert) < local.begin || int(expert) >= local.end;
-      const uint32_t row = remote ? uint32_t(first_cell + slot) : slots.places.get(slot);
-      if (!remote && row >= uint32_t(num_rows_)) return bad_handle();
-      if (remote) batch.add(int(row));
-      if (remote) terms.remote |= 1u << terms.count;
-      terms.rows.set(terms.count, row);
-      terms.weights.set(terms.count++, slots.weights.get(slot));
-    }
+    if (!list_terms(token, slots, terms, batch)) return bad_handle();
     while (!Policy::kBarriers && batch.size() > 0) {
       const uint32_t arrived = batch.poll();
       batch.remove(arrived);
       if (arrived != 0) continue;
-      const int expert = int(slots.experts.get(batch.cell(0) - first_cell));
+      const int expert = int(slots.experts.get(batch.cell(0) - token * plan_.top_k));
       if (!call_.keep_waiting(UBEP_ROWS, call_.rank_of_expert(expert))) return false;
     }
-    worker_.reduce(terms, Strip{call_.args.out, uint64_t(call_.layout.row_bytes)}.at(token));
-    for (uint32_t rest = terms.remote; rest != 0; rest &= rest - 1) {
-      rearm<Policy>(worker_, mine_, int(terms.rows.get(Worker::lowest_bit(rest))));
+    worker_.reduce(terms, rows_of_sums(call_).at(token));
+    for (int term = 0; Policy::kRearms && term < terms.count; ++term) {
+      if (terms.kind(term) == kCellTerm) rearm<Policy>(worker_, terms.address(term), mine_.row);
     }
+    return true;
+  }
+
+  // Also puts the cells among them into the batch. False if the handle names a row that is not there.
+  UBEP_FN bool list_terms(int token, const Slots& slots, Terms<Words>& terms,
+                          Batch<Policy, Worker>& batch) const {
+    constexpr uint32_t kOne = 0x3F800000;
+    const ubep_call& args = call_.args;
+    const Range local = call_.experts(plan_.rank);
+    const uint64_t token_offset = uint64_t(token) * uint64_t(call_.layout.row_bytes);
+    const int first_copy = plan_.num_experts + int(args.zero_experts),
+              first_const = first_copy + int(args.copy_experts);
+    bool live = false;
+    for (int slot = 0; slot < plan_.top_k; ++slot) {
+      const uint32_t id = slots.experts.get(slot), weight = slots.weights.get(slot);
+      if (id == kNone) continue;
+      if (id >= uint32_t(id_limit(plan_, args))) return false;
+      const int expert = int(id), cell = token * plan_.top_k + slot;
+      live = true;
+      if (expert >= local.begin && expert < local.end) {
+        const uint32_t row = slots.places.get(slot);
+        if (row >= uint32_t(num_rows_)) return false;
+        terms.add(kTensorTerm, call_.rows_of_x().at(int(row)), weight);
+      } else if (expert < plan_.num_experts) {
+        terms.add(kCellTerm, mine_.row_at(cell), weight);
+        batch.add(cell);
+      } else if (expert >= first_const) {
+        const Strip rows{args.const_rows, uint64_t(plan_.hidden * kWordBytes)};
+        terms.add(kFloatTerm, rows.at((expert - first_const) * call_.num_tokens() + token), weight);
+      } else if (expert >= first_copy) {
+        terms.add(kTensorTerm, args.own_x + token_offset, weight);
+      }
+    }
+    if (live && args.addend != 0) terms.add(kTensorTerm, args.addend + token_offset, kOne);
+    if (live && args.second_addend != 0) terms.add(kTensorTerm, args.second_addend + token_offset, kOne);
     return true;
   }
 

@@ -116,7 +116,7 @@ class Dispatch {
         const int index = Worker::lowest_bit(rest), cell = batch.cell(index);
         worker_.load_cell(mine.row_at(cell), mine.row);
         if (!place(batch.trailer(index), context.cell_source(cell), context.cell_token(cell))) return false;
-        rearm<Policy>(worker_, mine, cell);
+        rearm<Policy>(worker_, mine.row_at(cell), mine.row);
       }
       batch.remove(arrived);
     }
@@ -125,7 +125,7 @@ class Dispatch {
 
   // Stores the current row once for each target, and notes in the handle how combine finds the way back.
   UBEP_FN bool place(const Words& trailer, int source, int token) {
-    const Words places = worker_.scratch().from(kScratchRows);
+    const Words places = worker_.scratch().from(kScratchPlaces);
     const Handle handle = call_.handle();
     const int experts = num_local_experts(call_);
     int count = 0;

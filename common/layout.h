@@ -93,6 +93,11 @@ struct Layout {
   TableIndex index;
 };
 
+// Every id that a live slot may have is below this.
+UBEP_FN int id_limit(const ubep_plan& plan, const ubep_call& call) {
+  return plan.num_experts + int(call.zero_experts + call.copy_experts + call.const_experts);
+}
+
 // What a kernel is given about its buffer.
 struct Context {
   ubep_plan plan;

@@ -49,6 +49,34 @@ UBEP_FN void send_combine_headers(Call<Worker>& call, uint64_t expected) {
   }
 }
 
+// Waits for the headers one by one, and adds to each rank's entry how long its header took.
+template <class Worker>
+UBEP_FN bool time_headers(Call<Worker>& call, const Strip& headers) {
+  static_assert(UBEP_MAX_RANKS <= 32 * kMaxBatch);
+  Worker& worker = call.worker;
+  const typename Worker::Words seen = worker.scratch().from(kScratchBatch);
+  for (int word = 0; word < bitmap_words(call.plan.num_ranks); ++word) seen.set(word, 0);
+  const int64_t start = worker.clock();
+  for (int64_t now = start;; now = worker.clock()) {
+    int missing = -1;
+    for (int rank = call.plan.num_ranks - 1; rank >= 0; --rank) {
+      if ((seen.get(rank / 32) >> rank % 32 & 1) != 0) continue;
+      if (worker.poll_notes(headers.from(rank), 1, call.number()) == 0) {
+        missing = rank;
+        continue;
+      }
+      seen.set(rank / 32, seen.get(rank / 32) | 1u << rank % 32);
+      const Address entry = Strip{call.args.waits, sizeof(int64_t)}.at(rank);
+      const typename Worker::Words before = worker.read(kListStage, entry, 2);
+      worker.settle();
+      set_pair(worker.draft(2), 0, get_pair(before, 0) + uint64_t((now - start) / 1000));
+      worker.write(entry, 2);
+    }
+    if (missing < 0) return true;
+    if (!call.keep_waiting(UBEP_HEADERS, missing)) return false;
+  }
+}
+
 // Waits for every header and checks that all ranks are in the same call.
 template <class Worker>
 UBEP_FN bool await_headers(Call<Worker>& call, uint64_t expected, Table<typename Worker::Words>& headers) {
@@ -56,6 +84,7 @@ UBEP_FN bool await_headers(Call<Worker>& call, uint64_t expected, Table<typename
   const bool dispatch = call.args.operation == UBEP_DISPATCH;
   const Frame needed = layout.header.first_words(dispatch ? layout.header_bitmap : 2);
   const Strip strip = call.context.headers(call.context.window, call.parity());
+  if (call.args.waits != 0 && !time_headers(call, strip)) return false;
   if (!call.await(strip, call.plan.num_ranks, UBEP_HEADERS)) return false;
   headers = call.worker.fetch(kHeaderStage, strip, call.plan.num_ranks, needed);
   call.worker.settle();
@@ -105,9 +134,14 @@ UBEP_FN void write_counts(Call<Worker>& call, const typename Worker::Words& pref
   const int experts = num_local_experts(call), ranks = call.plan.num_ranks;
   const typename Worker::Words counts = call.worker.draft(2 * experts);
   for (int expert = 0; expert < experts; ++expert) {
-    set_pair(counts, 2 * expert, prefix.get((expert + 1) * ranks) - prefix.get(expert * ranks));
+    const uint32_t before = call.args.cumulative != 0 ? 0 : prefix.get(expert * ranks);
+    set_pair(counts, 2 * expert, prefix.get((expert + 1) * ranks) - before);
   }
   call.worker.write(call.args.counts, 2 * experts);
+  if (call.args.source_counts != 0) {
+    call.worker.draft(experts * ranks).fill(prefix.from(1), experts * ranks);
+    call.worker.write(call.args.source_counts, experts * ranks);
+  }
   const typename Worker::Words head = call.worker.draft(kHandleRows + 1);
   set_pair(head, kHandleCall, call.number());
   head.set(kHandleRows, prefix.get(experts * ranks));

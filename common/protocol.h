@@ -16,11 +16,11 @@ UBEP_FN void prepare(Worker& worker, const Context& context) {
   if (Policy::marker(0) == 0) return;
   const Cells dispatch = context.dispatch_cells(context.window, 0, context.layout.widest_format);
   for (int cell = worker.index(); cell < 2 * context.dispatch_half_cells(); cell += plan.num_workers) {
-    rearm<Policy>(worker, dispatch, cell);
+    rearm<Policy>(worker, dispatch.row_at(cell), dispatch.row);
   }
   const Cells combine = context.combine_cells(context.window, 0);
   for (int cell = worker.index(); cell < 2 * context.combine_half_cells(); cell += plan.num_workers) {
-    rearm<Policy>(worker, combine, cell);
+    rearm<Policy>(worker, combine.row_at(cell), combine.row);
   }
 }
 
@@ -33,8 +33,8 @@ UBEP_FN void show_failure(Call<Worker>& call, bool began) {
   if (call.args.operation == UBEP_DISPATCH) return zero_counts(call);
   // If the leader never began, nobody has checked the headers that the others' sums rest on.
   const Range tokens = began || call.leads() ? Range{0, call.num_tokens()} : tokens_to_reduce(call);
-  const Strip out{call.args.out, uint64_t(call.layout.row_bytes)};
-  call.worker.poison(out.at(tokens.begin), tokens.end - tokens.begin);
+  const Strip sums = rows_of_sums(call);
+  call.worker.poison(sums.at(tokens.begin), sums.stride * uint64_t(tokens.end - tokens.begin));
 }
 
 template <class Policy, class Worker>

@@ -14,8 +14,8 @@
 //   publish(address, frame, flag)  the draft as a note; the flag is never seen before the words
 //   drain()                     returns once everything written so far is visible to all
 //
-// Routing. A slot's key is its destination's place in the mapper's order. It has none if it is dead or
-// repeats a rank within its token.
+// Routing. A slot's key is its destination's place in the mapper's order. It has none if it is dead, names
+// no real expert, or repeats a rank within its token.
 //   load_routing(call, keep)    one pass over the ids; returns the first slot with a bad id, or -1. If `keep`
 //                               is not 0, writes each slot's expert, or kNone, there
 //   count_below(pivots)         how many keys lie below each pivot
@@ -32,7 +32,7 @@
 //   send_row(address, frame, stamp)  into a cell; no marker is ever seen before the rest of its block
 //   place_row(call, places, count, scale)  into these rows of the dispatch's output, scales included
 //   reduce(terms, out)          the weighted sum that defines combine
-//   poison(address, rows)       rows of NaN
+//   poison(address, bytes)      fills them with NaN
 //
 // Arrival
 //   poll_notes(strip, count, flag)  how many notes in a row, from the first, have that flag
@@ -56,12 +56,15 @@ namespace ubep {
 constexpr int kMaxBatch = 32;
 static_assert(UBEP_MAX_TOP_K <= kMaxBatch, "combine polls all the slots of a token at once");
 
+constexpr int kMaxTerms = UBEP_MAX_TOP_K + 2;
+constexpr int kTermWords = 4;
+
 // Scratch words.
 enum {
   kScratchBatch = 0,
-  kScratchRows = kScratchBatch + kMaxBatch,
-  kScratchWeights = kScratchRows + UBEP_MAX_TOP_K,
-  kScratchTrailer = kScratchWeights + UBEP_MAX_TOP_K,
+  kScratchPlaces = kScratchBatch + kMaxBatch,
+  kScratchTerms = kScratchPlaces + UBEP_MAX_TOP_K,
+  kScratchTrailer = kScratchTerms + kMaxTerms * kTermWords,
   kScratchWords = kScratchTrailer + kTrailerTargets + UBEP_MAX_TOP_K
 };
 
@@ -117,19 +120,25 @@ struct Arrivals {
   Table<Words> trailers;  // of the sealed cells
 };
 
-// The rows of one weighted sum, in order. Those with a bit in `remote` are cells, the others rows of `local`.
+enum TermKind { kTensorTerm, kCellTerm, kFloatTerm };
+
+// The rows of one weighted sum, in order. They are in the buffer's dtype, but for float terms.
 template <class Words>
 struct Terms {
+  Words words;
+  Frame cell;      // of the cell terms
+  bool float_out;  // the sum is stored as fp32
+  bool any_float;  // the sum or a term is
   int count;
-  uint32_t remote;
-  Words rows, weights;
-  Strip local;
-  Cells cells;
 
-  UBEP_FN bool is_remote(int term) const { return (remote >> term & 1) != 0; }
-  UBEP_FN Address address(int term) const {
-    const int row = int(rows.get(term));
-    return is_remote(term) ? cells.row_at(row) : local.at(row);
+  UBEP_FN Address address(int term) const { return get_pair(words, term * kTermWords); }
+  UBEP_FN uint32_t weight(int term) const { return words.get(term * kTermWords + 2); }
+  UBEP_FN uint32_t kind(int term) const { return words.get(term * kTermWords + 3); }
+
+  UBEP_FN void add(TermKind term_kind, Address row, uint32_t weight_bits) {
+    set_pair(words, count * kTermWords, row);
+    set_pair(words, count++ * kTermWords + 2, weight_bits | uint64_t(term_kind) << 32);
+    any_float = any_float || term_kind == kFloatTerm;
   }
 };
 

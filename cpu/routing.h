@@ -58,16 +58,16 @@ class Routing {
   int tally(const ubep_call& call) {
     const Id* ids = at<Id>(call.expert_ids);
     const uint8_t* mask = at<uint8_t>(call.mask);
-    const int words = bitmap_words(num_tokens_), top_k = plan_.top_k;
+    const int words = bitmap_words(num_tokens_), top_k = plan_.top_k, limit = id_limit(plan_, call);
     std::fill_n(bitmaps_.data(), plan_.num_ranks * words, 0);
     std::fill(totals_.begin(), totals_.end(), 0);
     for (int token = 0, slot = 0; token < num_tokens_; ++token) {
       for (int k = 0; k < top_k; ++k, ++slot) {
         const bool masked = call.mask_width != 0 && mask[call.mask_width == 1 ? token : slot] == 0;
         const Id id = masked ? -1 : ids[slot];
-        if (id < -1 || id >= plan_.num_experts) return slot;
+        if (id < -1 || id >= limit) return slot;
         experts_[slot] = uint32_t(id);
-        if (id < 0) continue;
+        if (id < 0 || id >= plan_.num_experts) continue;
         ++totals_[id];
         bitmaps_[key_of_expert_[id] * words + token / 32] |= 1u << token % 32;
       }

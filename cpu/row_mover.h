@@ -17,7 +17,8 @@ class RowMover {
         layout_(context.layout),
         routines_(routines),
         arithmetic_(routines.by_dtype[plan_.dtype]),
-        quantized_(ceil_div(layout_.rows[UBEP_FP8].bytes, sizeof(float))) {}
+        quantized_(ceil_div(layout_.rows[UBEP_FP8].bytes, sizeof(float))),
+        floats_(2 * plan_.hidden) {}
 
   uint32_t load_token(Address address, int format) {
     const int bytes = layout_.rows[format].bytes;
@@ -72,27 +73,30 @@ class RowMover {
     for (int place = 0; place < count; ++place) at<uint32_t>(call.scales)[places.get(place)] = scale;
   }
 
-  void reduce(const Terms<Words>& terms, Address out) const {
-    const char* rows[UBEP_MAX_TOP_K];
-    float weights[UBEP_MAX_TOP_K];
-    std::memcpy(weights, terms.weights.first, terms.count * sizeof(float));
-    const Frame& frame = terms.cells.row;
+  void reduce(const Terms<Words>& terms, Address out) {
+    const Frame& frame = terms.cell;
+    const int element_bytes = layout_.row_bytes / plan_.hidden;
     // Blocks without flags are contiguous.
-    const int run = frame.flag_bytes == 0 ? frame.bytes : frame.block_payload();
-    for (int begin = 0, flags = frame.flag_bytes; begin < frame.bytes;
+    const int run = (frame.flag_bytes == 0 ? frame.bytes : frame.block_payload()) / element_bytes;
+    const char* rows[kMaxTerms];
+    float weights[kMaxTerms];
+    for (int begin = 0, flags = frame.flag_bytes; begin < plan_.hidden;
          begin += run, flags += frame.flag_bytes) {
       for (int term = 0; term < terms.count; ++term) {
-        rows[term] = at(terms.address(term)) + begin + (terms.is_remote(term) ? flags : 0);
+        const uint32_t kind = terms.kind(term), weight = terms.weight(term);
+        rows[term] = at(terms.address(term)) + begin * (kind == kFloatTerm ? kWordBytes : element_bytes);
+        if (kind == kCellTerm) rows[term] += flags;
+        std::memcpy(&weights[term], &weight, sizeof weight);
       }
-      const int elements = std::min(run, frame.bytes - begin) / (plan_.dtype == UBEP_FP32 ? 4 : 2);
-      arithmetic_.reduce(rows, weights, terms.count, elements, at(out) + begin);
+      const int count = std::min(run, plan_.hidden - begin);
+      char* sum = at(out) + begin * (terms.float_out ? kWordBytes : element_bytes);
+      terms.any_float ? reduce_mixed(terms, rows, weights, count, sum)
+                      : arithmetic_.reduce(rows, weights, terms.count, count, sum);
     }
   }
 
   // All ones is a NaN in every dtype.
-  void poison(Address address, int rows) const {
-    std::fill_n(at(address), size_t(rows) * layout_.row_bytes, -1);
-  }
+  static void poison(Address address, uint64_t bytes) { std::fill_n(at(address), bytes, -1); }
 
  protected:
   MarkerQueue markers_;
@@ -101,6 +105,23 @@ class RowMover {
   static constexpr int kLeastStreamedBytes = 1024;
 
   int fp8_scales() const { return round_up(plan_.hidden, kWordBytes); }
+
+  // One term at a time, through rows of fp32. A weight of 1 changes no bit of a sum.
+  void reduce_mixed(const Terms<Words>& terms, const char* const* rows, const float* weights, int count,
+                    char* out) {
+    const float ones[] = {1.0f, 1.0f};
+    const Arithmetic& fp32 = routines_.by_dtype[UBEP_FP32];
+    char* const sum = reinterpret_cast<char*>(floats_.data());
+    char* const product = sum + count * sizeof(float);
+    const char* const both[] = {sum, product};
+    std::fill_n(floats_.data(), count, 0.0f);
+    for (int term = 0; term < terms.count; ++term) {
+      (terms.kind(term) == kFloatTerm ? fp32 : arithmetic_)
+          .reduce_to_fp32(rows + term, weights + term, 1, count, product);
+      fp32.reduce(both, ones, 2, count, sum);
+    }
+    (terms.float_out ? fp32 : arithmetic_).reduce_from_fp32(both, ones, 1, count, out);
+  }
 
   // Zeros follow a row that ends inside its last marker.
   uint64_t marker(const Frame& frame, int block) const {
@@ -133,7 +154,7 @@ class RowMover {
   const Layout& layout_;
   const RowRoutines& routines_;
   const Arithmetic& arithmetic_;
-  std::vector<float> quantized_;
+  std::vector<float> quantized_, floats_;
   const char* row_ = nullptr;
   Frame row_frame_{};
 };

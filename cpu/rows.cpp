@@ -126,43 +126,45 @@ void to_fp8(const char* row, int count, char* out, float* scales) {
 }
 
 // Several pairs at once, because each sum is a chain of dependent additions.
-template <class Dtype, int kPairs, class Get>
+template <class Out, int kPairs, class Get>
 void sum_pairs(const float* weights, int terms, Get get, char* out) {
   Pair sums[kPairs] = {};
   for (int term = 0; term < terms; ++term) {
     const float weight = weights[term];
 #pragma GCC unroll 4
     for (int pair = 0; pair < kPairs; ++pair) {
-      const Pair value = get(term, pair * kPairElements * Dtype::kBytes);
+      const Pair value = get(term, pair * kPairElements);
       sums[pair].a += value.a * weight;
       sums[pair].b += value.b * weight;
     }
   }
 #pragma GCC unroll 4
-  for (int pair = 0; pair < kPairs; ++pair)
-    Dtype::put(out + pair * kPairElements * Dtype::kBytes, sums[pair]);
+  for (int pair = 0; pair < kPairs; ++pair) Out::put(out + pair * kPairElements * Out::kBytes, sums[pair]);
 }
 
-template <class Dtype>
+// `In` and `Out` order their lanes alike.
+template <class In, class Out>
 void reduce(const char* const* rows, const float* weights, int terms, int count, char* out) {
-  constexpr int kPairBytes = kPairElements * Dtype::kBytes;
-  const int bytes = count * Dtype::kBytes;
-  int at = 0;
-  const auto whole = [&](int term, int offset) { return Dtype::get(rows[term] + at + offset); };
-  for (; at + 4 * kPairBytes <= bytes; at += 4 * kPairBytes)
-    sum_pairs<Dtype, 4>(weights, terms, whole, out + at);
-  for (; at + kPairBytes <= bytes; at += kPairBytes) sum_pairs<Dtype, 1>(weights, terms, whole, out + at);
-  if (at == bytes) return;
-  char tail[kPairBytes];
+  ptrdiff_t at = 0;
+  const auto whole = [&](int term, int offset) { return In::get(rows[term] + (at + offset) * In::kBytes); };
+  for (; at + 4 * kPairElements <= count; at += 4 * kPairElements) {
+    sum_pairs<Out, 4>(weights, terms, whole, out + at * Out::kBytes);
+  }
+  for (; at + kPairElements <= count; at += kPairElements) {
+    sum_pairs<Out, 1>(weights, terms, whole, out + at * Out::kBytes);
+  }
+  if (at == count) return;
+  char tail[kPairElements * Out::kBytes];
   const auto rest = [&](int term, int) {
-    return get_tail<Dtype>(rows[term] + at, (bytes - at) / Dtype::kBytes);
+    return get_tail<In>(rows[term] + at * In::kBytes, int(count - at));
   };
-  sum_pairs<Dtype, 1>(weights, terms, rest, tail);
-  memcpy(out + at, tail, bytes - at);
+  sum_pairs<Out, 1>(weights, terms, rest, tail);
+  memcpy(out + at * Out::kBytes, tail, (count - at) * Out::kBytes);
 }
 
-template <class Dtype>
-constexpr Arithmetic kArithmetic{quantize<Dtype, Int8>, to_fp8<Dtype>, reduce<Dtype>};
+template <class Dtype, class Ordered = Dtype>
+constexpr Arithmetic kArithmetic{quantize<Dtype, Int8>, to_fp8<Dtype>, reduce<Dtype, Dtype>,
+                                 reduce<Ordered, Fp32>, reduce<Fp32, Ordered>};
 
 #if defined(__AVX512BW__)
 constexpr char kName[] = "AVX-512";
@@ -176,6 +178,7 @@ constexpr char kName[] = "SSE2";
 
 }  // namespace
 
-const RowRoutines UBEP_ROUTINES{kName, scatter, {kArithmetic<Bf16>, kArithmetic<Fp16>, kArithmetic<Fp32>}};
+const RowRoutines UBEP_ROUTINES{
+    kName, scatter, {kArithmetic<Bf16, OrderedBf16>, kArithmetic<Fp16>, kArithmetic<Fp32>}};
 
 }  // namespace ubep::cpu

@@ -6,11 +6,13 @@
 
 namespace ubep::cpu {
 
+using Reduce = void (*)(const char* const* rows, const float* weights, int terms, int count, char* out);
+
 struct Arithmetic {
   // Returns the scale.
   float (*to_int8)(const char* row, int count, char* out);
   void (*to_fp8)(const char* row, int count, char* out, float* scales);
-  void (*reduce)(const char* const* rows, const float* weights, int terms, int count, char* out);
+  Reduce reduce, reduce_to_fp32, reduce_from_fp32;
 };
 
 struct RowRoutines {

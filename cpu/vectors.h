@@ -98,6 +98,19 @@ struct Bf16 {
   }
 };
 
+// For sums that mix bf16 with fp32.
+struct OrderedBf16 {
+  static constexpr int kBytes = 2;
+  static Floats widen(const char* from) {
+    return Floats(__builtin_convertvector(load<Shorts>(from), Bits) << 16);
+  }
+  static Pair get(const char* from) { return {widen(from), widen(from + 2 * kLanes)}; }
+  static void put(char* to, Pair pair) {
+    store(to, __builtin_convertvector(Bf16::rounded(pair.a) >> 16, Shorts));
+    store(to + 2 * kLanes, __builtin_convertvector(Bf16::rounded(pair.b) >> 16, Shorts));
+  }
+};
+
 #if defined(__AVX512BW__)
 inline Floats widen(Shorts half) { return _mm512_maskz_cvtph_ps(0xFFFF, __m256i(half)); }
 inline Shorts narrow(Floats value) {

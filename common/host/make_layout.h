@@ -65,10 +65,9 @@ inline Layout make_layout(const ubep_plan& plan) {
   layout.window_bytes = layout.combine + (ranks > 1 ? 2 * tokens * plan.top_k * layout.combine_stride : 0);
 
   TableIndex& index = layout.index;
-  // First, and after the key of expert -1, so that a vector unit can look up every slot from an aligned
-  // start.
+  // First, and between two keys that stand for none, so that a vector unit can look up every slot in it.
   index.key_of_expert = 1;
-  index.windows = index.key_of_expert + plan.num_experts;
+  index.windows = index.key_of_expert + plan.num_experts + 1;
   index.first_expert = index.windows + 2 * plan.num_ranks;
   index.rank_of_key = index.first_expert + plan.num_ranks + 1;
   index.words = index.rank_of_key + plan.num_ranks;
@@ -86,7 +85,7 @@ inline std::vector<uint32_t> pack_tables(const Context& context, const ubep_tabl
   const TableIndex& index = context.layout.index;
   const int ranks = context.plan.num_ranks;
   std::vector<uint32_t> words(index.words);
-  words[index.key_of_expert - 1] = ranks;
+  words[index.key_of_expert - 1] = words[index.key_of_expert + context.plan.num_experts] = ranks;
   std::copy_n(tables.first_expert, ranks + 1, &words[index.first_expert]);
   std::copy_n(tables.rank_of_key, ranks, &words[index.rank_of_key]);
   for (int key = 0; key < ranks; ++key) {

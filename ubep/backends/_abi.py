@@ -31,8 +31,9 @@ DTYPES = {
 }
 FORMATS = {None: constants.UBEP_PLAIN, "int8": constants.UBEP_INT8, "fp8": constants.UBEP_FP8}
 
-# A ubep_call from its fields, in order. This takes an eighth of the time that cffi does.
-pack_call = struct.Struct(f"{ffi.sizeof('ubep_call') // 8}Q").pack
+# A ubep_call from its fields up to the options, in order. This takes an eighth of the time that cffi does.
+_OPTIONS_AT = ffi.offsetof("ubep_call", "waits")
+pack_call = struct.Struct(f"{_OPTIONS_AT // 8}Q{ffi.sizeof('ubep_call') - _OPTIONS_AT}x").pack
 
 
 def native_plan(plan: Plan) -> Any:
