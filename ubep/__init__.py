@@ -26,6 +26,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # Adapters import the libraries that they adapt, so they load on first use.
-    if name == "hf":
+    if name in ("cann", "hf"):
         return importlib.import_module(f"ubep.{name}")
     raise AttributeError(f"module 'ubep' has no attribute {name!r}")

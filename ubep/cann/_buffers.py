@@ -1,0 +1,162 @@
+"""The buffers behind the ops: made on first use, grown on all ranks together, kept while a graph may run.
+
+Every choice here follows from arguments that are the same on all ranks, so the ranks make it alike.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ubep._buffer import Buffer
+from ubep._channels import SETUP_TIMEOUT
+from ubep._errors import CommError
+from ubep._group import Group
+from ubep._together import on_every_rank
+from ubep._version import __version__
+from ubep.backends._abi import constants
+from ubep.backends._library import BACKENDS
+from ubep.backends._runtimes import runtime
+from ubep.cann import _groups, _watchdog
+from ubep.cann._log import logger
+
+BACKEND = "auto"
+
+
+class UnusableError(RuntimeError):
+    """A group's first buffer could not be made. Every rank raises this, before any row has moved."""
+
+
+@dataclass(slots=True)
+class _Kept:
+    buffer: Buffer
+    max_tokens: int
+    # None where there are no graphs, and once a graph has captured the buffer.
+    is_capturing: Callable[[], bool] | None
+    captured: bool = False
+
+
+# For each group and set of shapes, by size: the buffers that graphs have captured, then the largest.
+_kept: dict[tuple[Any, ...], list[_Kept]] = {}
+# A graph may outlive its group, and nothing tells when a graph is gone.
+_orphans: list[Buffer] = []
+
+
+def buffer_for(
+    group: Group,
+    device: torch.device,
+    tokens: int,
+    *,
+    num_experts: int,
+    hidden: int,
+    top_k: int,
+    dtype: torch.dtype,
+    first_expert: Sequence[int] | None = None,
+) -> Buffer:
+    """A buffer for `tokens` tokens a rank. Collective whenever it has to make one."""
+    placement = None if first_expert is None else tuple(first_expert)
+    key = (group, device, num_experts, hidden, top_k, dtype, placement, BACKEND)
+    # The first that fits, so that a rank that runs a step eagerly meets the peers that replay it.
+    for kept in _kept.get(key, ()):
+        if tokens <= kept.max_tokens:
+            if kept.is_capturing is not None and kept.is_capturing():
+                kept.captured, kept.is_capturing = True, None
+            return kept.buffer
+    shapes = {"num_experts": num_experts, "hidden": hidden, "top_k": top_k, "dtype": dtype}
+    return _grow(key, tokens, first_expert, shapes)
+
+
+def least_tokens() -> int:
+    """The size that UBEP_MAX_TOKENS asks for."""
+    text, most = os.environ.get("UBEP_MAX_TOKENS", "").strip() or "1", constants.UBEP_MAX_TOKENS
+    if not (text.isdecimal() and 1 <= int(text) <= most):
+        raise ValueError(
+            f"UBEP_MAX_TOKENS={text!r} must be a whole number from 1 to {most}; "
+            "set it to the most tokens that a rank sends in one call, or unset it"
+        )
+    return int(text)
+
+
+def release(group: Group) -> None:
+    """Free a group's buffers, except those that a graph may still use. Collective."""
+    for key in [key for key in _kept if key[0] is group]:
+        for kept in _kept.pop(key):
+            if kept.captured:
+                _orphans.append(kept.buffer)
+            else:
+                _close(kept.buffer)
+
+
+def _grow(
+    key: tuple[Any, ...], tokens: int, first_expert: Sequence[int] | None, shapes: dict[str, Any]
+) -> Buffer:
+    group, device = key[:2]
+    last = _kept[key][-1] if key in _kept else None
+    is_capturing = _capture_check(device)
+    if is_capturing is not None and is_capturing():
+        have = f"holds {last.max_tokens}" if last else "is not made yet"
+        raise RuntimeError(
+            f"a captured call needs a buffer for {tokens} tokens a rank, but this one {have}, and none can "
+            f"be made during graph capture; set UBEP_MAX_TOKENS={tokens} or more, and run the ops once "
+            "before the capture"
+        )
+    for destroyed in _groups.take_destroyed():
+        release(destroyed)
+
+    def state() -> tuple[int, bool]:
+        if last is not None:
+            last.buffer.synchronize()  # a new buffer must not hide this one's failure
+        return least_tokens(), last is not None and last.captured
+
+    asked, captured = zip(*on_every_rank(group, SETUP_TIMEOUT, state), strict=True)
+    doubled = min(2 * last.max_tokens, constants.UBEP_MAX_TOKENS) if last else 1
+    size = max(tokens, doubled, *asked)
+    buffer = _make(group, first_expert, max_tokens=size, device=device, backend=BACKEND, **shapes)
+    if is_capturing is not None:
+        _watchdog.watch(buffer)
+    _kept.setdefault(key, []).append(_Kept(buffer, size, is_capturing))
+    if last is not None:
+        last.captured = any(captured)
+        if not last.captured:
+            del _kept[key][-2]
+            _close(last.buffer)
+    return buffer
+
+
+def _make(group: Group, first_expert: Sequence[int] | None, **settings: Any) -> Buffer:
+    is_first = not any(key[0] is group for key in _kept)
+    try:
+        if first_expert is None:
+            buffer = Buffer(group, **settings)
+        else:
+            buffer = Buffer._placed(group, first_expert, **settings)
+    except Exception as error:
+        # The first two are the caller's mistakes. After the third, the peers' state is unknown.
+        if isinstance(error, TypeError | ValueError | CommError) or not is_first:
+            raise
+        raise UnusableError(f"ubep cannot serve this group of {group.size} ranks: {error}") from error
+    if is_first and group.rank == 0:
+        logger().info(
+            "ubep %s serves the MoE dispatch and combine ops on %d ranks (back end %s, protocol %s)",
+            __version__, group.size, buffer.backend, buffer.protocol,
+        )  # fmt: skip
+    return buffer
+
+
+def _capture_check(device: torch.device) -> Callable[[], bool] | None:
+    backend = BACKENDS.get(BACKEND) or next(
+        (each for each in BACKENDS.values() if each.device_type == device.type), None
+    )
+    if backend is None or backend.runtime is None:
+        return None
+    check: Callable[[], bool] = runtime(backend.runtime).is_current_stream_capturing
+    return check
+
+
+def _close(buffer: Buffer) -> None:
+    _watchdog.forget(buffer)
+    buffer.close()
