@@ -47,11 +47,28 @@ def test_under_mpirun(tmp_path):
 
 
 def test_alone_it_prints_a_table_and_what_is_left_out(capsys):
-    assert _cli.main(QUICK) == 0
+    assert _cli.main([*QUICK, "--cann"]) == 0
     table = " ".join(capsys.readouterr().out.split())
     for text in ("5x131 ubep", "vs Gloo", "plain copy", "MPI baseline is left out", "predict nothing"):
         assert text in table
+    assert "ubep.cann over Buffer at 5x131: " in table
     assert "vs MPI" not in table
+
+
+@pytest.mark.ranks(2)
+def test_the_cann_option(group, tmp_path):
+    shape = bench(group, "--cann", "--quant", "int8", "fp8")["shapes"][0]
+    assert [name for name in labels(shape) if "cann" in name.lower()] == ["ubep.cann", "ubep.cann int8"]
+    for buffer, adapter in (shape["contenders"][0:2], shape["contenders"][3:5]):
+        assert adapter["overhead"] == pytest.approx(adapter["median_us"] / buffer["median_us"] - 1)
+    assert "overhead" not in bench(group, "--cann", "--protocol", "bsp")["shapes"][0]["contenders"][1]
+    if group.rank == 0:
+        np.savez(tmp_path / "hot.npz", expert_ids=np.ones((2, 4), np.uint8))
+    for arguments, reason in [
+        (["--dtype", "fp32"], "the ops take bf16 or fp16"),
+        (["--routing", tmp_path / "hot.npz"], "the ops need a token's experts to differ"),
+    ]:
+        assert f"ubep.cann is left out of 5x131: {reason}." in bench(group, "--cann", *arguments)["notes"]
 
 
 @pytest.mark.ranks(3)
@@ -84,7 +101,7 @@ def test_bad_options_are_refused_on_every_rank(group):
         (["--shape", "10000000x1000000"], "GiB on each rank.*smaller --shape"),
         (["--workers", "100000"], "--workers 100000 is more than the CPUs"),
         (["--backend", "abacus"], "abacus"),
-        (["--backend", "ascend"], "run on the CPU only"),
+        (["--backend", "ascend"], "--backend ascend: .*(not built|does not load)"),
         (["--backend", "ascend-sim"], "says nothing about a device"),
         (["--plot", "plot.doc"], "must end in one of .png"),
         (["--plot", "no/such/plot.png"], "no folder no/such"),
@@ -145,11 +162,13 @@ def test_a_wrong_result_gives_no_figures(monkeypatch, capsys, owner, method, cal
 def test_the_figure_is_the_median_of_each_calls_slowest_rank():
     shape = workload.Shape(tokens=1, hidden=1, num_experts=2, top_k=2, dtype=torch.float32)
     ep = types.SimpleNamespace(protocol="sp", backend="cpu", window_bytes=0)
-    case = types.SimpleNamespace(quant=None)
+    case = types.SimpleNamespace(quant=None, inputs=[])
     gloo = baseline.Baseline(None, 2, 2)
     timed = [contenders.RoundTrip("ubep", ep, case), contenders.RoundTrip("gloo", gloo, case)]
     us = np.array([[[1, 6, 1], [30, 30, 900], [2, 2, 2]], [[5, 1, 9], [1, 1, 1], [3, 3, 3]]])
-    summary = report.summarize(shape, torch.tensor([[3, 1]]), [*timed, contenders.PlainCopy(shape)], us / 1e6)
+    summary = report.summarize(
+        shape, torch.tensor([[3, 1]]), [*timed, contenders.PlainCopy(shape)], us / 1e6, 3
+    )
     first = summary["contenders"][0]
     assert (first["median_us"], first["copies"], first["speedup"]["gloo"]) == pytest.approx((6, 2, 5))
     assert summary["imbalance"] == 1.5

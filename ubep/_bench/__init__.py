@@ -1,4 +1,4 @@
-"""Time dispatch and combine against torch with MPI or Gloo. Start it with mpirun or torchrun."""
+"""Time dispatch and combine against torch with an all-to-all. Start it with mpirun or torchrun."""
 
 import argparse
 import json

@@ -45,6 +45,10 @@ def over_gloo(gloo: dist.ProcessGroupGloo) -> Transport:
     return Transport(lambda output, input: uneven(output, input, [], []), uneven)
 
 
+def over_default_group() -> Transport:
+    return Transport(dist.all_to_all_single, dist.all_to_all_single)
+
+
 class Handle(NamedTuple):
     by_expert: torch.Tensor  # this rank's slots, sorted by expert
     by_local_expert: torch.Tensor  # the rows that arrived, sorted by local expert
@@ -62,15 +66,24 @@ class Dispatched(NamedTuple):
 class Baseline:
     """Buffer's two calls, without masks or skipped slots."""
 
-    def __init__(self, transport: Transport, ranks: int, num_experts: int) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        ranks: int,
+        num_experts: int,
+        device: torch.device | str = "cpu",
+        *,
+        for_npu: bool = False,
+    ) -> None:
         self._transport = transport
         self._ranks = ranks
         self._num_experts = num_experts
-        self._local_experts = torch.arange(num_experts // ranks).repeat(ranks)
+        self._local_experts = torch.arange(num_experts // ranks, device=device).repeat(ranks)
+        self._for_npu = for_npu
 
     def dispatch(self, x: torch.Tensor, expert_ids: torch.Tensor, *, quant: str | None = None) -> Dispatched:
         slots = expert_ids.view(-1)
-        by_expert = slots.argsort(stable=True)
+        by_expert = self._order(slots)
         counts_out = slots.bincount(minlength=self._num_experts)
         counts_in = torch.empty_like(counts_out)
         self._transport.equal(counts_in, counts_out)
@@ -83,7 +96,9 @@ class Baseline:
             x = _pack(q, scales)
         arrived = x.new_empty(sum(received), x.shape[1])
         self._transport.uneven(arrived, x.index_select(0, by_expert // expert_ids.shape[1]), received, sent)
-        by_local_expert = self._local_experts.repeat_interleave(counts_in).argsort(stable=True)
+        by_local_expert = self._order(
+            self._local_experts.repeat_interleave(counts_in, output_size=sum(received))
+        )
         rows = arrived.index_select(0, by_local_expert)
         rows, row_scales = _unpack(rows, q, scales) if quant else (rows, None)
         return Dispatched(
@@ -94,18 +109,25 @@ class Baseline:
         by_source = y.index_select(0, _inverse(handle.by_local_expert))
         returned = y.new_empty(weights.numel(), y.shape[1])
         self._transport.uneven(returned, by_source, handle.sent, handle.received)
+        if self._for_npu:  # it keeps to the ops that models use there
+            by_token = returned.index_select(0, _inverse(handle.by_expert)).view(*weights.shape, -1)
+            return torch.bmm(weights.to(y.dtype).unsqueeze(1), by_token).squeeze(1)
         # With offsets it is quicker than with two-dimensional indices.
         return torch.nn.functional.embedding_bag(
             _inverse(handle.by_expert),
             returned,
-            offsets=torch.arange(0, weights.numel(), weights.shape[1]),
+            offsets=torch.arange(0, weights.numel(), weights.shape[1], device=y.device),
             mode="sum",
             per_sample_weights=weights.view(-1).to(y.dtype),
         )
 
+    def _order(self, experts: torch.Tensor) -> torch.Tensor:
+        # An NPU sorts floats on its vector cores, but integers on its far slower CPU.
+        return (experts.float() if self._for_npu else experts).argsort(stable=True)
+
 
 def _inverse(order: torch.Tensor) -> torch.Tensor:
-    return torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0]))
+    return torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=order.device))
 
 
 def _quantize(x: torch.Tensor, quant: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -126,7 +148,7 @@ def _quantize(x: torch.Tensor, quant: str) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _pack(q: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """Put each token's scales before its values, so that one all-to-all moves both."""
-    padding = torch.zeros(len(q), -q.shape[1] % scales.itemsize, dtype=torch.uint8)
+    padding = torch.zeros(len(q), -q.shape[1] % scales.itemsize, dtype=torch.uint8, device=q.device)
     return torch.cat([scales.view(len(q), -1).view(torch.uint8), q.view(torch.uint8), padding], dim=1)
 
 

@@ -7,24 +7,27 @@ import torch
 
 from ubep import reference
 from ubep._bench import workload
-from ubep._bench.baseline import Baseline
+from ubep._bench.device import Accelerator, Device
 from ubep._bench.workload import NUM_BATCHES, Batch, Shape
+
+# The largest step between quantised values, as no row exceeds 1.
+_STEPS = {"int8": 1 / 127, "fp8": 32 / 448}
 
 
 class Case:
     """One shape's batches in one row format, with the results that this rank should get."""
 
     def __init__(
-        self, everyone: Sequence[Sequence[Batch]], shape: Shape, rank: int, quant: str | None
+        self, everyone: Sequence[Sequence[Batch]], shape: Shape, rank: int, quant: str | None, device: Device
     ) -> None:
+        self.device = device
         self.quant = quant
         self.shape = shape
         self.rank = rank
         self.everyone = everyone
         self.batches = [batches[rank] for batches in everyone]
         self.combined = [workload.combined(batch, quant, with_gain=False) for batch in self.batches]
-        # Dequantising is the experts' work and is not timed, so their output is made beforehand.
-        self.dequantized: list[torch.Tensor] = []
+        self.inputs = [Batch(*(each.to(device.device) for each in batch)) for batch in self.batches]
 
     def check(self, contenders: Sequence["RoundTrip"]) -> None:
         """Run every batch through each contender, with experts that differ. Collective."""
@@ -34,15 +37,18 @@ class Case:
             rows = workload.dequantize(want.x, want.scales, self.shape.dtype)
             local = len(want.counts)
             experts = (torch.arange(local) + self.rank * local).repeat_interleave(want.counts)
-            y = rows * workload.gain(experts, rows.dtype)
+            y = (rows * workload.gain(experts, rows.dtype)).to(self.device.device)
+            rows = rows.to(self.device.device)
             batch = self.batches[index]
             combined = workload.combined(batch, self.quant, with_gain=True)
             for contender in contenders:
-                got = contender.ep.dispatch(batch.x, batch.expert_ids, quant=self.quant)
-                out = contender.ep.combine(y, got.handle, batch.weights)
-                contender.right &= _same_dispatch(got, want) and contender.matches(out, combined, batch)
-            if self.quant:
-                self.dequantized.append(rows)
+                x, expert_ids, weights = contender.inputs[index]
+                got = contender.ep.dispatch(x, expert_ids, quant=self.quant)
+                out = contender.ep.combine(contender.fit(y, got), got.handle, weights)
+                self.device.synchronize()
+                contender.right &= contender.dispatched(got, want) and contender.matches(out, combined, batch)
+                if self.quant:
+                    contender.dequantized.append(contender.fit(rows, got))
 
 
 class RoundTrip:
@@ -53,27 +59,63 @@ class RoundTrip:
         self.ep = ep
         self.case = case
         self.quant = case.quant
+        self.inputs = case.inputs
+        # Dequantising is the experts' work and is not timed, so their output is made beforehand.
+        self.dequantized: list[torch.Tensor] = []
         self.right = True
-        self._is_baseline = isinstance(ep, Baseline)
-        self.protocol: str | None = None if self._is_baseline else ep.protocol
+        self.is_ours = name in ("ubep", "ubep.cann")
+        self.protocol: str | None = ep.protocol if name == "ubep" else None
+
+    def fit(self, y: torch.Tensor, got: Any) -> torch.Tensor:
+        """Return the experts' valid rows as combine takes them."""
+        return y
 
     def call(self, index: int) -> torch.Tensor:
-        x, expert_ids, weights = self.case.batches[index]
+        x, expert_ids, weights = self.inputs[index]
         got = self.ep.dispatch(x, expert_ids, quant=self.quant)
-        y = self.case.dequantized[index] if self.quant else got.x
+        y = self.dequantized[index] if self.quant else got.x
         out: torch.Tensor = self.ep.combine(y, got.handle, weights)
         return out
 
     def check(self, index: int, out: torch.Tensor) -> None:
         self.right &= self.matches(out, self.case.combined[index], self.case.batches[index])
 
+    def dispatched(self, got: Any, want: reference.Rows) -> bool:
+        x = got.x[: len(want.x)].cpu()
+        if not _same_bits(got.counts.cpu(), want.counts):
+            return False
+        if self.quant is None or want.scales is None:
+            return _same_bits(x, want.x)
+        scales = got.scales[: len(want.x)].cpu()
+        if self.is_ours or not isinstance(self.case.device, Accelerator):
+            return _same_bits(x, want.x) and _same_bits(scales, want.scales)
+        # A device's division may round otherwise, which moves a value to the next step.
+        values = workload.dequantize(x, scales, torch.float32)
+        wanted = workload.dequantize(want.x, want.scales, torch.float32)
+        return torch.allclose(values, wanted, rtol=0, atol=1.01 * _STEPS[self.quant])
+
     def matches(self, out: torch.Tensor, want: torch.Tensor, batch: Batch) -> bool:
-        if not self._is_baseline:
+        out = out.cpu()
+        if self.is_ours:
             return _same_bits(out, want)
-        # embedding_bag rounds the weights to the rows' type and adds in its own way. No row exceeds 1.
+        # The others may round the weights to the rows' type and add in their own way. No row exceeds 1.
         limits = torch.finfo(out.dtype)
         slack = (batch.weights.abs() + limits.tiny).sum(1) * limits.eps * (2 + batch.weights.shape[1] / 8)
         return out.shape == want.shape and bool(((out - want).abs_().amax(1) <= slack).all())
+
+
+class OpsRoundTrip(RoundTrip):
+    """The same through CannOps. `twin` is the Buffer that is set up as ubep.cann's is."""
+
+    def __init__(self, name: str, ep: Any, case: Case, twin: RoundTrip | None) -> None:
+        super().__init__(name, ep, case)
+        self.twin = twin if self.is_ours else None
+        self.inputs = [batch._replace(expert_ids=batch.expert_ids.int()) for batch in case.inputs]
+
+    def fit(self, y: torch.Tensor, got: Any) -> torch.Tensor:
+        whole = y.new_empty(got.x.shape)
+        whole[: len(y)] = y
+        return whole
 
 
 class PlainCopy:
@@ -82,8 +124,8 @@ class PlainCopy:
     name = "copy"
     protocol = quant = None
 
-    def __init__(self, shape: Shape) -> None:
-        self._source = torch.ones(shape.tokens * shape.top_k, shape.hidden, dtype=shape.dtype)
+    def __init__(self, shape: Shape, device: torch.device | str = "cpu") -> None:
+        self._source = torch.ones(shape.tokens * shape.top_k, shape.hidden, dtype=shape.dtype, device=device)
         self._target = torch.zeros_like(self._source)
         self.right = True
 
@@ -91,7 +133,10 @@ class PlainCopy:
         return self._target.copy_(self._source)
 
     def check(self, index: int, out: torch.Tensor) -> None:
-        self.right &= _same_bits(out[-1], self._source[-1])
+        self.right &= _same_bits(out[-1].cpu(), self._source[-1].cpu())
+
+
+Contender = RoundTrip | PlainCopy
 
 
 def rows_needed(everyone: Sequence[Sequence[Batch]], shape: Shape) -> torch.Tensor:
@@ -104,12 +149,3 @@ def rows_needed(everyone: Sequence[Sequence[Batch]], shape: Shape) -> torch.Tens
 def _same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[b.itemsize]
     return a.dtype == b.dtype and torch.equal(a.view(bits), b.view(bits))
-
-
-def _same_dispatch(got: Any, want: Any) -> bool:
-    rows = len(want.x)
-    return (
-        _same_bits(got.counts, want.counts)
-        and _same_bits(got.x[:rows], want.x)
-        and (want.scales is None or _same_bits(got.scales[:rows], want.scales))
-    )

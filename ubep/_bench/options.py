@@ -49,11 +49,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         help="also time these quantised dispatches",
     )
-    add("--backend", default="auto", help="ubep's back end (default: auto)")
-    add("--workers", type=_count, default=1, metavar="N", help="cores per rank (default: 1)")
+    add("--cann", action="store_true", help="also time ubep.cann, as is always done on an NPU")
+    add("--backend", default="auto", help="ubep's back end, such as ascend (default: auto, which is cpu)")
+    add("--workers", type=_count, metavar="N", help="cores per rank (default: 1 of a CPU, all of a device)")
     add("--seconds", type=_seconds, default=4.0, help="time spent on each shape (default: 4)")
     add("--default-malloc", action="store_true", help="let malloc return memory to the system, as is usual")
     add("--plot", type=_path, metavar="FILE", help="also draw the results, to a .png, .svg or .pdf file")
+
+
+def protocols(options: argparse.Namespace) -> list[str]:
+    asked = options.protocol or ["auto"]
+    return list(dict.fromkeys(each for name in asked for each in (PROTOCOLS if name == "all" else [name])))
 
 
 def _shape(text: str) -> tuple[int, int]:

@@ -13,11 +13,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
 
-from ubep._bench.contenders import PlainCopy, RoundTrip
+from ubep._bench.contenders import Contender, OpsRoundTrip, RoundTrip
 from ubep._bench.workload import Shape
 
-_NAMES = {"ubep": "ubep", "mpi": "torch+MPI", "gloo": "torch+Gloo", "copy": "plain copy"}
-_RIVALS = {"mpi": "vs MPI", "gloo": "vs Gloo", "bsp": "vs bsp"}
+_LIBRARIES = {"mpi": "MPI", "gloo": "Gloo", "hccl": "HCCL", "nccl": "NCCL", "rccl": "RCCL"}
+_NAMES = {"ubep": "ubep", "ubep.cann": "ubep.cann", "cann": "CANN", "copy": "plain copy"} | {
+    name: f"torch+{library}" for name, library in _LIBRARIES.items()
+}
+_RIVALS = {"cann": "CANN", **_LIBRARIES, "bsp": "bsp"}
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -28,10 +31,11 @@ def label(name: str, protocol: str | None, quant: str | None) -> str:
 def summarize(
     shape: Shape,
     rows: torch.Tensor,
-    contenders: Sequence[RoundTrip | PlainCopy],
+    contenders: Sequence[Contender],
     seconds: np.ndarray[Any, Any],
+    calls: int,
 ) -> dict[str, Any]:
-    """Reduce `seconds[rank, contender, call]` to the median over calls of each call's slowest rank."""
+    """Reduce `seconds[rank, contender, sample]` to the median of each sample's slowest rank."""
     low, median, high = np.percentile(seconds.max(axis=0) * 1e6, [25, 50, 75], axis=1).tolist()
     medians = {(c.protocol or c.name, c.quant): us for c, us in zip(contenders, median, strict=True)}
     results = []
@@ -44,9 +48,12 @@ def summarize(
             "quartiles_us": [low[i], high[i]],
             "copies": median[i] / medians["copy", None],
         }
-        if isinstance(contender, RoundTrip) and contender.name == "ubep":
+        if isinstance(contender, RoundTrip) and contender.is_ours:
             rivals = [rival for rival in _RIVALS if (rival, contender.quant) in medians]
             result["speedup"] = {rival: medians[rival, contender.quant] / median[i] for rival in rivals}
+        if isinstance(contender, OpsRoundTrip) and contender.twin:
+            result["overhead"] = median[i] / median[contenders.index(contender.twin)] - 1
+        if isinstance(contender, RoundTrip) and contender.name == "ubep":
             result["backend"] = contender.ep.backend
             result["window_bytes"] = contender.ep.window_bytes
         results.append(result)
@@ -56,7 +63,7 @@ def summarize(
         "num_experts": shape.num_experts,
         "top_k": shape.top_k,
         "imbalance": float(rows.amax(1).double().mean()) / (shape.tokens * shape.top_k),
-        "calls": seconds.shape[2],
+        "calls": calls,
         "contenders": results,
     }
 
@@ -91,12 +98,22 @@ class ShapeProgress:
 
 def _title(results: dict[str, Any]) -> str:
     first, ranks, workers = results["shapes"][0], results["ranks"], results["workers"]
-    return (
-        f"Dispatch + combine: {results['dtype']}, top-{first['top_k']}, {results['routing']} routing, "
-        f"{results['malloc']} malloc\n"
-        f"Measured on {results['cpu']}: {ranks} rank{'s' * (ranks > 1)} of {workers} pinned "
-        f"thread{'s' * (workers > 1)}, {first['contenders'][0]['backend']} back end"
-    )
+    what = f"Dispatch + combine: {results['dtype']}, top-{first['top_k']}, {results['routing']} routing"
+    who = f"{ranks} rank{'s' * (ranks > 1)}"
+    if not results["device"]:
+        what += f", {results['malloc']} malloc"
+        who += f" of {workers} pinned thread{'s' * (workers > 1)}"
+    backend = first["contenders"][0]["backend"]
+    return f"{what}\nMeasured on {results['device'] or results['cpu']}: {who}, {backend} back end"
+
+
+def _overheads(results: dict[str, Any]) -> list[str]:
+    return [
+        f"{_label(each)} over Buffer at {shape['tokens']}x{shape['hidden']}: {each['overhead']:+.1%}."
+        for shape in results["shapes"]
+        for each in shape["contenders"]
+        if "overhead" in each
+    ]
 
 
 def _label(result: dict[str, Any]) -> str:
@@ -104,21 +121,23 @@ def _label(result: dict[str, Any]) -> str:
 
 
 def print_table(results: dict[str, Any]) -> None:
-    rivals = results["shapes"][0]["contenders"][0]["speedup"]
+    ran = {rival for shape in results["shapes"] for rival in shape["contenders"][0]["speedup"]}
+    rivals = [rival for rival in _RIVALS if rival in ran]
     table = Table("Shape", "Contender", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for heading in ("Time (us)", "Copies", *(_RIVALS[rival] for rival in rivals)):
+    for heading in ("Time (us)", "Copies", *(f"vs {_RIVALS[rival]}" for rival in rivals)):
         table.add_column(heading, justify="right")
     for column in table.columns:
         column.overflow = "fold"  # a narrow terminal must not cut digits off
     for shape in results["shapes"]:
         about = iter([f"{shape['tokens']}x{shape['hidden']}", f"{shape['num_experts']} experts"])
         for result in shape["contenders"]:
+            speedup = result.get("speedup", {})
             table.add_row(
                 next(about, ""),
                 _label(result),
                 f"{result['median_us']:,.1f}",
                 f"{result['copies']:.2f}",
-                *(f"{speedup:.2f}x" for speedup in result.get("speedup", {}).values()),
+                *(f"{speedup[rival]:.2f}x" if rival in speedup else "" for rival in rivals),
             )
         table.add_section()
     console = Console(markup=False, emoji=False, highlight=False)
@@ -128,7 +147,7 @@ def print_table(results: dict[str, Any]) -> None:
         "Time is the median round trip of the slowest rank; Copies is that time in plain copies of "
         "tokens x top_k rows. All results were checked against ubep.reference."
     )
-    console.print(legend, *results["notes"], sep="\n")
+    console.print(legend, *_overheads(results), *results["notes"], sep="\n")
 
 
 def check_plot(path: Path) -> None:
@@ -147,11 +166,12 @@ def plot(results: dict[str, Any], path: Path) -> None:
     """Draw a panel of bars for each shape, each on its own linear scale."""
     from matplotlib.figure import Figure
 
-    colors = {"ubep": "#0072b2", "mpi": "#e69f00", "gloo": "#d55e00", "copy": "#999999"}
+    colors = {"ubep": "#0072b2", "ubep.cann": "#56b4e9", "cann": "#009e73", "copy": "#999999"}
+    colors |= dict.fromkeys(_LIBRARIES, "#d55e00") | {"mpi": "#e69f00"}
     shapes = results["shapes"]
     columns = min(len(shapes), 2)
     rows = -(-len(shapes) // columns)
-    height = 1.1 + rows * (0.9 + 0.27 * len(shapes[0]["contenders"]))
+    height = 1.1 + rows * (0.9 + 0.27 * max(len(shape["contenders"]) for shape in shapes))
     figure = Figure(figsize=(3 + 4 * columns, height), layout="constrained")
     figure.suptitle(_title(results), parse_math=False)
     figure.supxlabel("\n".join(results["notes"]), fontsize="small", wrap=True)

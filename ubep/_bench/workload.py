@@ -30,6 +30,10 @@ class Shape:
         """The size of one rank's `tokens * top_k` rows."""
         return self.tokens * self.top_k * self.hidden * self.dtype.itemsize
 
+    def capacity(self, ranks: int) -> int:
+        """The most rows that one rank can receive."""
+        return ranks * self.tokens * min(self.top_k, self.num_experts // ranks)
+
 
 def shapes(options: argparse.Namespace, recording: routing.Recording | None, ranks: int) -> list[Shape]:
     """Return the shapes to time. A number of experts that the user left open is fitted to the ranks."""
