@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import NamedTuple, NoReturn
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -43,6 +43,7 @@ class Buffer:
     """The windows and workers for dispatch and combine. Making one, and every call, is collective."""
 
     __module__ = "ubep"
+    _first_expert: tuple[int, ...] | None = None
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class Buffer:
         def check() -> dict[str, object]:
             self._settings: Settings = check_settings(
                 group.size,
-                check_shapes(group.size, num_experts, hidden, top_k, max_tokens, dtype),
+                check_shapes(group.size, num_experts, hidden, top_k, max_tokens, dtype, self._first_expert),
                 device=device,
                 backend=backend,
                 protocol=protocol,
@@ -87,6 +88,14 @@ class Buffer:
         self._quants = (None, *self._engine.backend.profile.quants)
         # Handles hold this and not the buffer, so that they do not keep its windows alive.
         self._identity = object()
+
+    @classmethod
+    def _placed(cls, group: Group, first_expert: Sequence[int], **keywords: Any) -> Buffer:
+        """A buffer on which rank r has the experts from `first_expert[r]` up to `first_expert[r + 1]`."""
+        buffer = cls.__new__(cls)
+        buffer._first_expert = tuple(first_expert)
+        cls.__init__(buffer, group, **{"num_experts": first_expert[-1], **keywords})
+        return buffer
 
     @property
     def backend(self) -> str:

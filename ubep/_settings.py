@@ -1,6 +1,7 @@
 """A buffer's settings, checked."""
 
 import dataclasses
+import itertools
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -47,11 +48,23 @@ class Settings:
 
 
 def check_shapes(
-    ranks: int, num_experts: Any, hidden: Any, top_k: Any, max_tokens: Any, dtype: Any
+    ranks: int,
+    num_experts: Any,
+    hidden: Any,
+    top_k: Any,
+    max_tokens: Any,
+    dtype: Any,
+    first_expert: tuple[int, ...] | None = None,
 ) -> Shapes:
     whole_number("group.size", ranks, most=constants.UBEP_MAX_RANKS)
     num_experts = whole_number("num_experts", num_experts, most=constants.UBEP_MAX_EXPERTS)
-    if num_experts % ranks:
+    if first_expert is not None:
+        counts = _experts_per_rank(first_expert)
+        if len(counts) != ranks or min(counts) < 1 or first_expert[0] != 0 or sum(counts) != num_experts:
+            raise ValueError(
+                f"first_expert={first_expert} must rise from 0 to {num_experts} in {ranks} steps"
+            )
+    elif num_experts % ranks:
         below = num_experts // ranks * ranks
         nearest = " or ".join(str(count) for count in (below, below + ranks) if count)
         raise ValueError(f"num_experts={num_experts} does not divide among {ranks} ranks; use {nearest}")
@@ -61,13 +74,19 @@ def check_shapes(
         top_k=whole_number("top_k", top_k, most=constants.UBEP_MAX_TOP_K),
         max_tokens=whole_number("max_tokens", max_tokens, most=constants.UBEP_MAX_TOKENS),
         dtype=one_of("dtype", dtype, DTYPES),
+        first_expert=first_expert,
     )
+
+
+def _experts_per_rank(first_expert: tuple[int, ...]) -> list[int]:
+    return [end - begin for begin, end in itertools.pairwise(first_expert)]
 
 
 def check_settings(ranks: int, shapes: Shapes, **given: Any) -> Settings:
     workers, capacity = given["workers"], given["capacity"]
     if capacity is None:
-        capacity = ranks * shapes.max_tokens * min(shapes.top_k, shapes.num_experts // ranks)
+        most_experts = max(_experts_per_rank(shapes.placement(ranks)))
+        capacity = ranks * shapes.max_tokens * min(shapes.top_k, most_experts)
     return Settings(
         shapes=shapes,
         device=_device(given["device"], given["backend"]),

@@ -34,6 +34,7 @@ FORMATS = {None: constants.UBEP_PLAIN, "int8": constants.UBEP_INT8, "fp8": const
 # A ubep_call from its fields up to the options, in order. This takes an eighth of the time that cffi does.
 _OPTIONS_AT = ffi.offsetof("ubep_call", "waits")
 pack_call = struct.Struct(f"{_OPTIONS_AT // 8}Q{ffi.sizeof('ubep_call') - _OPTIONS_AT}x").pack
+pack_call_with_options = struct.Struct(f"{ffi.sizeof('ubep_call') // 8}Q").pack
 
 
 def native_plan(plan: Plan) -> Any:

@@ -44,7 +44,7 @@ class NativeEngine:
         self.backend, self.device, self.plan = backend, device, plan
         self._library = library = load(backend)
         self._launch = ffi.cast("int (*)(ubep_buffer*, const char*, uint64_t)", library.ubep_launch)
-        self._outputs = Outputs(plan.shapes, device, backend.profile.quants)
+        self.outputs = Outputs(plan.shapes, device, backend.profile.quants)
         self._num_local_experts = plan.num_local_experts
         self._handle_head: int = library.ubep_handle_words(0, 0)
         # Re-entrant, because signal handlers run inside a call that waits, and may close the buffer.
@@ -105,7 +105,7 @@ class NativeEngine:
         capacity: int,
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         """Return the rows, counts, scales and routing."""
-        shapes, outputs = self.plan.shapes, self._outputs
+        shapes, outputs = self.plan.shapes, self.outputs
         rows = outputs.rows[quant](capacity, shapes.hidden)
         counts = outputs.counts(self._num_local_experts)
         routing = outputs.routing(self._handle_head + 2 * tokens * shapes.top_k + capacity)
@@ -119,7 +119,7 @@ class NativeEngine:
             scales_at = scales.data_ptr()
         if mask is not None:
             mask_at, mask_width = mask.data_ptr(), 1 if mask.dim() == 1 else shapes.top_k
-        self._run(pack_call(
+        self.run(pack_call(
             _DISPATCH, tokens, capacity, x.data_ptr(), rows.data_ptr(), routing.data_ptr(), 0,
             expert_ids.data_ptr(), expert_ids.element_size(), mask_at, mask_width,
             FORMATS[quant], scales_at, counts.data_ptr(),
@@ -127,8 +127,8 @@ class NativeEngine:
         return rows, counts, scales, routing
 
     def combine(self, x: Tensor, routing: Tensor, weights: Tensor, tokens: int, rows: int) -> Tensor:
-        out = self._outputs.sums(tokens, self.plan.shapes.hidden)
-        self._run(pack_call(
+        out = self.outputs.sums(tokens, self.plan.shapes.hidden)
+        self.run(pack_call(
             _COMBINE, tokens, rows, x.data_ptr(), out.data_ptr(), routing.data_ptr(), weights.data_ptr(),
             0, 0, 0, 0, 0, 0, 0,
         ))  # fmt: skip
@@ -140,7 +140,8 @@ class NativeEngine:
             return None
         return int(self._library.ubep_handle_rows(ffi.cast("uint32_t*", routing.data_ptr())))
 
-    def _run(self, call: bytes) -> None:
+    def run(self, call: bytes) -> None:
+        """Launch a packed ubep_call."""
         if self._in_call or not self._lock.acquire(False):
             raise RuntimeError("this buffer is in another call; give each thread its own buffer")
         try:
@@ -181,7 +182,7 @@ class NativeEngine:
         with self._lock:
             self._refusal = ValueError("this buffer is closed; make a new one")
             if self.device.type == "cpu":  # frees the recycled memory
-                self._outputs = Outputs(self.plan.shapes, self.device, self.backend.profile.quants)
+                self.outputs = Outputs(self.plan.shapes, self.device, self.backend.profile.quants)
             if self._finalizer is not None and not self._in_call:
                 self._finalizer()
 

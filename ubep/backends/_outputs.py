@@ -37,6 +37,7 @@ class Outputs:
         # A device without a format may refuse even an empty tensor of it.
         self.rows = {quant: for_rows(formats[quant], slots) for quant in (None, *quants)}
         self.sums = for_rows(shapes.dtype, shapes.max_tokens)
+        self.float_sums = for_rows(torch.float32, shapes.max_tokens)
         self.counts, self.scales, self.routing = plain(torch.int64), plain(torch.float32), plain(torch.int32)
 
 

@@ -19,6 +19,11 @@ class Shapes:
     top_k: int
     max_tokens: int
     dtype: torch.dtype
+    first_expert: tuple[int, ...] | None = None  # None gives every rank as many experts
+
+    def placement(self, ranks: int) -> tuple[int, ...]:
+        """Each rank's first expert, and then the number of experts."""
+        return self.first_expert or tuple(range(0, self.num_experts + 1, self.num_experts // ranks))
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ def make_plan(rank: int, topology: Topology, shapes: Shapes, profile: Profile, c
         atomic_blocks=block_bytes > 0,
         num_workers=workers,
         roles=roles,
-        first_expert=tuple(range(0, shapes.num_experts + 1, shapes.num_experts // size)),
+        first_expert=shapes.placement(size),
         rank_of_key=mapping.rank_of_key,
         segment_ends=mapping.segment_ends,
         timeout=choices.timeout,

@@ -1,0 +1,108 @@
+"""The dispatch behind both versions of the op."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ubep._group import Group
+from ubep.backends._abi import FORMATS, constants, pack_call_with_options
+from ubep.backends._native import NativeEngine
+from ubep.cann import _buffers, _in_torch
+from ubep.cann._arguments import FP32, check_mask, check_quant_mode, check_waits, dense
+from ubep.cann._sizes import Sizes
+
+Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+
+_DISPATCH = constants.UBEP_DISPATCH
+_RANKS_PER_SERVER = 8
+
+
+class DispatchOptions(NamedTuple):
+    """Not yet checked."""
+
+    scales: Tensor | None = None
+    x_active_mask: Tensor | None = None
+    expert_scales: Tensor | None = None
+    performance_info: Tensor | None = None
+    tp_world_size: int = 0
+    quant_mode: int = 0
+    expert_token_nums_type: int = 1
+
+
+def engine_for(group: Group, sizes: Sizes, x: Tensor, slot_by_slot: bool = False) -> NativeEngine:
+    """With `slot_by_slot`, each slot is a token with a row of its own. The handle comes out the same."""
+    slots = sizes.top_k + sizes.shared_experts
+    return _buffers.buffer_for(
+        group,
+        x.device,
+        sizes.max_tokens * slots if slot_by_slot else sizes.max_tokens,
+        num_experts=sizes.routed_experts + sizes.shared_ranks,
+        hidden=x.shape[1],
+        top_k=1 if slot_by_slot else slots,
+        dtype=x.dtype,
+        first_expert=sizes.first_expert,
+    )._engine
+
+
+def dispatch(group: Group, sizes: Sizes, x: Tensor, ids: Tensor, options: DispatchOptions) -> Outputs:
+    """Return the outputs of v2. Its assist info is the handle."""
+    device, (tokens, hidden) = x.device, x.shape
+    if tokens != sizes.tokens:
+        raise ValueError(f"x has {tokens} tokens but expert_ids has {sizes.tokens}; pass the same tokens")
+    mask = check_mask(options.x_active_mask, sizes, device)
+    waits = check_waits(options.performance_info, sizes, device)
+    quant = "int8" if check_quant_mode("quant_mode", options.quant_mode) else None
+    if options.expert_token_nums_type not in (0, 1):
+        raise ValueError(f"expert_token_nums_type={options.expert_token_nums_type!r} must be 0 or 1")
+    num_sources, num_weights = sizes.local_experts * sizes.ranks, 0
+    if options.expert_scales is not None:
+        # Only CANN's hierarchical kernels use these weights, and this room. Combine is given them again.
+        dense("expert_scales", options.expert_scales, FP32, device, ids.shape)
+        num_sources += 2 * sizes.max_tokens * sizes.ranks * sizes.top_k * (sizes.ranks // _RANKS_PER_SERVER)
+        num_weights = sizes.rows
+    smooths = options.scales is not None
+    if smooths:
+        x, quant = _smooth(x, ids, options.scales, sizes, quant), None
+    if smooths or sizes.shared_ranks:
+        ids, mask = _in_torch.live_ids(ids, mask), None
+        ids = _in_torch.with_shared_slots(ids, sizes) if sizes.shared_ranks else ids
+        ids = ids.contiguous()
+
+    engine = engine_for(group, sizes, x, smooths)
+    outputs = engine.outputs
+    rows, scales = outputs.rows[quant](sizes.rows, x.shape[1]), outputs.scales(sizes.rows)
+    handle, source_counts = outputs.routing(sizes.assist_words), outputs.routing(num_sources)
+    counts = outputs.counts(sizes.local_experts)
+    engine.run(pack_call_with_options(
+        _DISPATCH, x.shape[0], sizes.rows, x.data_ptr(), rows.data_ptr(), handle.data_ptr(), 0,
+        ids.data_ptr(), ids.element_size(),
+        0 if mask is None else mask.data_ptr(), 0 if mask is None else 1 if mask.dim() == 1 else sizes.top_k,
+        FORMATS[quant], 0 if quant is None else scales.data_ptr(), counts.data_ptr(),
+        0 if waits is None else waits.data_ptr(), options.expert_token_nums_type == 0,
+        source_counts.data_ptr(), *sizes.special_experts, 0, 0, 0, 0, 0,
+    ))  # fmt: skip
+    if smooths:
+        rows, scales = _in_torch.split_words(rows, hidden)
+    tp_counts, weights = outputs.routing(options.tp_world_size), outputs.scales(num_weights)
+    return rows, scales, handle, counts, source_counts, tp_counts, weights
+
+
+def _smooth(x: Tensor, ids: Tensor, scales: Tensor | None, sizes: Sizes, quant: str | None) -> Tensor:
+    if quant is None:
+        raise ValueError("scales smooth the rows for int8, but quant_mode=0; use quant_mode=2 or scales=None")
+    scales = dense(
+        "scales", scales, FP32, x.device, (sizes.shared_experts + sizes.routed_experts, x.shape[1])
+    )
+    slots = sizes.max_tokens * (sizes.top_k + sizes.shared_experts)
+    if slots > constants.UBEP_MAX_TOKENS:
+        raise ValueError(
+            f"with scales, {slots} slots are over the limit of {constants.UBEP_MAX_TOKENS}; split the batch"
+        )
+    return _in_torch.smoothed_words(x.detach(), ids, scales, sizes)
+
+
+def rebuild_handle(group: Group, sizes: Sizes, ids: Tensor, mask: Tensor | None) -> Tensor:
+    """The outputs of v1 have no room for a handle, but a dispatch of one channel makes an equal one."""
+    x = torch.zeros(sizes.tokens, 1, dtype=torch.float32, device=ids.device)
+    return dispatch(group, sizes, x, ids, DispatchOptions(x_active_mask=mask))[2]

@@ -1,0 +1,82 @@
+"""The parts of rare options that torch computes. None reads a value on the host, so all can be captured."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ubep import reference
+from ubep.cann._sizes import Sizes
+
+_RETURN_CHANNELS = 8
+
+
+def live_ids(expert_ids: Tensor, mask: Tensor | None) -> Tensor:
+    """The ids, with -1 in masked slots."""
+    if mask is None:
+        return expert_ids
+    return expert_ids.masked_fill(~(mask if mask.dim() == 2 else mask[:, None]), -1)
+
+
+def with_shared_slots(ids: Tensor, sizes: Sizes) -> Tensor:
+    """Live ids in the buffer's numbering, and then a slot for each shared expert."""
+    rank, shared_ranks = sizes.rank, sizes.shared_ranks
+    if sizes.is_v1 and rank >= shared_ranks:
+        # The tokens go out in equal runs.
+        ends = torch.arange(1, sizes.tokens + 1, device=ids.device) + rank * sizes.tokens // shared_ranks
+        targets = ((ends * shared_ranks - 1) // max(sizes.tokens, 1) - rank)[:, None]
+    else:
+        replicas = shared_ranks // sizes.shared_experts
+        targets = torch.arange(rank % replicas, shared_ranks, replicas, device=ids.device)
+    live = ids >= 0
+    shared = torch.where(live.any(1, keepdim=True), targets.to(ids.dtype), -1)
+    return torch.cat([torch.where(live, ids + shared_ranks, ids), shared], 1)
+
+
+def smoothed_words(x: Tensor, ids: Tensor, scales: Tensor, sizes: Sizes) -> Tensor:
+    """For each slot, shared ones included, a row of fp32 words: its int8 values, padding, and its scale."""
+    shared = sizes.shared_experts
+    # Slots that are not sent may take any row.
+    index = ids.clamp(0, sizes.routed_experts - 1) + shared
+    if shared:
+        own = torch.arange(shared, dtype=ids.dtype, device=ids.device)
+        index = torch.cat([index, own.expand(sizes.tokens, shared)], 1)
+    values, factors = reference.quantize((x.float()[:, None] * scales.detach()[index]).flatten(0, 1), "int8")
+    values = pad(values, (0, -x.shape[1] % 4)).contiguous().view(torch.int32)
+    return torch.cat([values, factors.view(torch.int32)[:, None]], 1).view(torch.float32)
+
+
+def split_words(words: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
+    """The int8 rows and the scales in what `smoothed_words` made."""
+    values, scales = words.view(torch.int8)[:, :hidden], words[:, -1]
+    layout = torch.contiguous_format
+    return values.clone(memory_format=layout), scales.clone(memory_format=layout)
+
+
+def earlier_slots(ids: Tensor) -> Tensor:
+    """For each slot, how many before it have the same id."""
+    # Ascend sorts integers on its slow scalar processor.
+    keys, order = ids.flatten().float().sort(stable=True)
+    ordinals = torch.arange(len(keys), device=ids.device) - torch.searchsorted(keys, keys)
+    return torch.empty_like(order).scatter_(0, order, ordinals).int()
+
+
+def through_int8(rows: Tensor) -> Tensor:
+    """The rows as they would arrive if every 8 channels travelled as int8 with a scale."""
+    hidden = rows.shape[1]
+    values = pad(rows.detach().float(), (0, -hidden % _RETURN_CHANNELS)).unflatten(1, (-1, _RETURN_CHANNELS))
+    step = values.abs().amax(2, keepdim=True) * (1 / 127)
+    levels = (values / step).masked_fill(step == 0, 0).half().float().round().clamp(-128, 127)
+    return (levels * step.to(rows.dtype).float()).to(rows.dtype).flatten(1)[:, :hidden].contiguous()
+
+
+def const_rows(own_x: Tensor, alpha_1: Tensor, alpha_2: Tensor, v: Tensor) -> Tensor:
+    """What each const expert makes of each token, in fp32."""
+    first, second, bias = (each.detach().float().reshape(len(v), 1, -1) for each in (alpha_1, alpha_2, v))
+    return (first * own_x.detach().float() + second * bias).contiguous()
+
+
+def rms_norm(sums: Tensor, gamma: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """The normalised rows, the factor that did it, and the rounded sums."""
+    mean_square = (sums * sums * (1 / sums.shape[-1])).sum(-1, keepdim=True)
+    factor = (mean_square + eps).sqrt().reciprocal()
+    return ((sums * factor).to(dtype).float() * gamma.detach().float()).to(dtype), factor, sums.to(dtype)

@@ -1,0 +1,318 @@
+"""CANN's expert-parallel ops, with torch_npu's names, arguments and results."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ubep.cann import _in_torch
+from ubep.cann._arguments import (
+    INT32,
+    check_mask,
+    check_modes,
+    check_quant_mode,
+    check_y_dtype,
+    dense,
+    refuse_given,
+    refuse_reserved,
+    rows_and_ids,
+)
+from ubep.cann._combine import CombineOptions, combine
+from ubep.cann._dispatch import DispatchOptions, Outputs, dispatch
+from ubep.cann._groups import resolve
+from ubep.cann._sizes import Experts, check_sizes
+
+
+def npu_moe_distribute_dispatch_v2(
+    x: Tensor,
+    expert_ids: Tensor,
+    group_ep: str,
+    ep_world_size: int,
+    ep_rank_id: int,
+    moe_expert_num: int,
+    *,
+    scales: Tensor | None = None,
+    x_active_mask: Tensor | None = None,
+    expert_scales: Tensor | None = None,
+    elastic_info: Tensor | None = None,
+    performance_info: Tensor | None = None,
+    group_tp: str = "",
+    tp_world_size: int = 0,
+    tp_rank_id: int = 0,
+    expert_shard_type: int = 0,
+    shared_expert_num: int = 1,
+    shared_expert_rank_num: int = 0,
+    quant_mode: int = 0,
+    global_bs: int = 0,
+    expert_token_nums_type: int = 1,
+    comm_alg: str = "",
+    zero_expert_num: int = 0,
+    copy_expert_num: int = 0,
+    const_expert_num: int = 0,
+    y_dtype: int | torch.dtype | None = None,
+    x_dtype: int | torch.dtype | None = None,
+    scales_dtype: int | torch.dtype | None = None,
+) -> Outputs:
+    """Send each token to its experts.
+
+    Returns expand_x, dynamic_scales, assist_info_for_combine, expert_token_nums, ep_recv_counts,
+    tp_recv_counts and expand_scales.
+    """
+    refuse_given(elastic_info=elastic_info, x_dtype=x_dtype, scales_dtype=scales_dtype)
+    check_modes(tp_world_size, tp_rank_id, expert_shard_type, comm_alg)
+    group = resolve(group_ep, ep_world_size, ep_rank_id)
+    x, ids = rows_and_ids("x", x, expert_ids)
+    experts = Experts(
+        moe_expert_num,
+        shared_expert_num,
+        shared_expert_rank_num,
+        zero_expert_num,
+        copy_expert_num,
+        const_expert_num,
+    )
+    sizes = check_sizes(False, group.size, group.rank, ids.shape, global_bs, experts)
+    if y_dtype is not None:
+        check_y_dtype(y_dtype, torch.int8 if check_quant_mode("quant_mode", quant_mode) else x.dtype)
+    options = DispatchOptions(
+        scales,
+        x_active_mask,
+        expert_scales,
+        performance_info,
+        tp_world_size,
+        quant_mode,
+        expert_token_nums_type,
+    )
+    return dispatch(group, sizes, x, ids, options)
+
+
+def npu_moe_distribute_combine_v2(
+    expand_x: Tensor,
+    expert_ids: Tensor,
+    assist_info_for_combine: Tensor,
+    ep_send_counts: Tensor,
+    expert_scales: Tensor,
+    group_ep: str,
+    ep_world_size: int,
+    ep_rank_id: int,
+    moe_expert_num: int,
+    *,
+    tp_send_counts: Tensor | None = None,
+    x_active_mask: Tensor | None = None,
+    expand_scales: Tensor | None = None,
+    shared_expert_x: Tensor | None = None,
+    elastic_info: Tensor | None = None,
+    ori_x: Tensor | None = None,
+    const_expert_alpha_1: Tensor | None = None,
+    const_expert_alpha_2: Tensor | None = None,
+    const_expert_v: Tensor | None = None,
+    performance_info: Tensor | None = None,
+    group_tp: str = "",
+    tp_world_size: int = 0,
+    tp_rank_id: int = 0,
+    expert_shard_type: int = 0,
+    shared_expert_num: int = 1,
+    shared_expert_rank_num: int = 0,
+    global_bs: int = 0,
+    comm_quant_mode: int = 0,
+    comm_alg: str = "",
+    zero_expert_num: int = 0,
+    copy_expert_num: int = 0,
+    const_expert_num: int = 0,
+) -> Tensor:
+    """Send the experts' rows home, and return each token's weighted sum."""
+    refuse_given(elastic_info=elastic_info)
+    check_modes(tp_world_size, tp_rank_id, expert_shard_type, comm_alg)
+    group = resolve(group_ep, ep_world_size, ep_rank_id)
+    expand_x, ids = rows_and_ids("expand_x", expand_x, expert_ids)
+    experts = Experts(
+        moe_expert_num,
+        shared_expert_num,
+        shared_expert_rank_num,
+        zero_expert_num,
+        copy_expert_num,
+        const_expert_num,
+    )
+    sizes = check_sizes(False, group.size, group.rank, ids.shape, global_bs, experts)
+    handle = dense(
+        "assist_info_for_combine", assist_info_for_combine, INT32, ids.device, (sizes.assist_words,)
+    )
+    const_experts = (const_expert_alpha_1, const_expert_alpha_2, const_expert_v)
+    options = CombineOptions(
+        ep_send_counts,
+        expert_scales,
+        x_active_mask,
+        comm_quant_mode,
+        shared_expert_x,
+        ori_x,
+        const_experts,
+        performance_info,
+    )
+    return combine(group, sizes, expand_x, ids, handle, options)
+
+
+def npu_moe_distribute_dispatch(
+    x: Tensor,
+    expert_ids: Tensor,
+    group_ep: str,
+    ep_world_size: int,
+    ep_rank_id: int,
+    moe_expert_num: int,
+    *,
+    scales: Tensor | None = None,
+    x_active_mask: Tensor | None = None,
+    expert_scales: Tensor | None = None,
+    group_tp: str = "",
+    tp_world_size: int = 0,
+    tp_rank_id: int = 0,
+    expert_shard_type: int = 0,
+    shared_expert_num: int = 1,
+    shared_expert_rank_num: int = 0,
+    quant_mode: int = 0,
+    global_bs: int = 0,
+    expert_token_nums_type: int = 1,
+) -> Outputs:
+    """The first version of dispatch. Its third output is expand_idx."""
+    check_modes(tp_world_size, tp_rank_id, expert_shard_type)
+    group = resolve(group_ep, ep_world_size, ep_rank_id)
+    x, ids = rows_and_ids("x", x, expert_ids)
+    experts = Experts(moe_expert_num, shared_expert_num, shared_expert_rank_num)
+    sizes = check_sizes(True, group.size, group.rank, ids.shape, global_bs, experts)
+    mask = check_mask(x_active_mask, sizes, x.device)
+    options = DispatchOptions(
+        scales, mask, expert_scales, None, tp_world_size, quant_mode, expert_token_nums_type
+    )
+    outputs = dispatch(group, sizes, x, ids, options)
+    return (*outputs[:2], _in_torch.earlier_slots(_in_torch.live_ids(ids, mask)), *outputs[3:])
+
+
+def npu_moe_distribute_combine(
+    expand_x: Tensor,
+    expert_ids: Tensor,
+    expand_idx: Tensor,
+    ep_send_counts: Tensor,
+    expert_scales: Tensor,
+    group_ep: str,
+    ep_world_size: int,
+    ep_rank_id: int,
+    moe_expert_num: int,
+    *,
+    tp_send_counts: Tensor | None = None,
+    x_active_mask: Tensor | None = None,
+    activation_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    group_list: Tensor | None = None,
+    expand_scales: Tensor | None = None,
+    shared_expert_x: Tensor | None = None,
+    group_tp: str = "",
+    tp_world_size: int = 0,
+    tp_rank_id: int = 0,
+    expert_shard_type: int = 0,
+    shared_expert_num: int = 1,
+    shared_expert_rank_num: int = 0,
+    global_bs: int = 0,
+    out_dtype: int = 0,
+    comm_quant_mode: int = 0,
+    group_list_type: int = 0,
+) -> Tensor:
+    """The first version of combine. It works out the routing again from `expert_ids`."""
+    # CANN's op drops shared_expert_x, so either reading of it would surprise someone.
+    refuse_reserved(
+        out_dtype,
+        group_list_type,
+        activation_scale=activation_scale,
+        weight_scale=weight_scale,
+        group_list=group_list,
+        shared_expert_x=shared_expert_x,
+    )
+    check_modes(tp_world_size, tp_rank_id, expert_shard_type)
+    group = resolve(group_ep, ep_world_size, ep_rank_id)
+    expand_x, ids = rows_and_ids("expand_x", expand_x, expert_ids)
+    experts = Experts(moe_expert_num, shared_expert_num, shared_expert_rank_num)
+    sizes = check_sizes(True, group.size, group.rank, ids.shape, global_bs, experts)
+    dense("expand_idx", expand_idx, INT32, ids.device, (ids.numel(),))
+    options = CombineOptions(ep_send_counts, expert_scales, x_active_mask, comm_quant_mode)
+    return combine(group, sizes, expand_x, ids, None, options)
+
+
+def npu_moe_distribute_combine_add_rms_norm(
+    expand_x: Tensor,
+    expert_ids: Tensor,
+    expand_idx: Tensor,
+    ep_send_counts: Tensor,
+    expert_scales: Tensor,
+    residual_x: Tensor,
+    gamma: Tensor,
+    group_ep: str,
+    ep_world_size: int,
+    ep_rank_id: int,
+    moe_expert_num: int,
+    *,
+    tp_send_counts: Tensor | None = None,
+    x_active_mask: Tensor | None = None,
+    activation_scale: Tensor | None = None,
+    weight_scale: Tensor | None = None,
+    group_list: Tensor | None = None,
+    expand_scales: Tensor | None = None,
+    shared_expert_x: Tensor | None = None,
+    elastic_info: Tensor | None = None,
+    ori_x: Tensor | None = None,
+    const_expert_alpha_1: Tensor | None = None,
+    const_expert_alpha_2: Tensor | None = None,
+    const_expert_v: Tensor | None = None,
+    group_tp: str = "",
+    tp_world_size: int = 0,
+    tp_rank_id: int = 0,
+    expert_shard_type: int = 0,
+    shared_expert_num: int = 1,
+    shared_expert_rank_num: int = 0,
+    global_bs: int = 0,
+    out_dtype: int = 0,
+    comm_quant_mode: int = 0,
+    group_list_type: int = 0,
+    comm_alg: str = "",
+    norm_eps: float = 1e-06,
+    zero_expert_num: int = 0,
+    copy_expert_num: int = 0,
+    const_expert_num: int = 0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Combine, add the residual and normalise. `expand_idx` is v2's assist info. Returns y, rstd and x."""
+    refuse_reserved(
+        out_dtype,
+        group_list_type,
+        activation_scale=activation_scale,
+        weight_scale=weight_scale,
+        group_list=group_list,
+        elastic_info=elastic_info,
+    )
+    check_modes(tp_world_size, tp_rank_id, expert_shard_type, comm_alg)
+    group = resolve(group_ep, ep_world_size, ep_rank_id)
+    expand_x, ids = rows_and_ids("expand_x", expand_x, expert_ids)
+    experts = Experts(
+        moe_expert_num,
+        shared_expert_num,
+        shared_expert_rank_num,
+        zero_expert_num,
+        copy_expert_num,
+        const_expert_num,
+    )
+    sizes = check_sizes(False, group.size, group.rank, ids.shape, global_bs, experts)
+    dtype, shape = expand_x.dtype, (sizes.tokens, 1, expand_x.shape[1])
+    handle = dense("expand_idx", expand_idx, INT32, ids.device, (sizes.assist_words,))
+    residual = dense("residual_x", residual_x, (dtype,), ids.device, shape)
+    gamma = dense("gamma", gamma, (dtype,), ids.device, shape[2:])
+    if not isinstance(norm_eps, int | float) or not 0 <= norm_eps < math.inf:
+        raise ValueError(f"norm_eps={norm_eps!r} must be a finite number, at least 0")
+    const_experts = (const_expert_alpha_1, const_expert_alpha_2, const_expert_v)
+    options = CombineOptions(
+        ep_send_counts,
+        expert_scales,
+        x_active_mask,
+        comm_quant_mode,
+        shared_expert_x,
+        ori_x,
+        const_experts,
+        None,
+        residual,
+    )
+    sums = combine(group, sizes, expand_x, ids, handle, options)
+    return _in_torch.rms_norm(sums.view(shape), gamma, norm_eps, dtype)
