@@ -11,6 +11,7 @@
 #include "ascend_c/make_staging.h"
 #include "cpu/windows.h"
 #include "sim/aiv/device.h"
+#include "sim/tensors.h"
 
 namespace ubep::sim::aiv {
 namespace {
@@ -22,47 +23,6 @@ struct alignas(512) Block {
 std::vector<Block> zeroed(uint64_t bytes) {
   return std::vector<Block>((bytes + sizeof(Block) - 1) / sizeof(Block));
 }
-
-// Lets the kernels touch a call's tensors while it lasts.
-class Tensors {
- public:
-  Tensors(Memory& memory, const Context& context, const ubep_call& call, uint64_t num_local_experts)
-      : memory_(memory) {
-    const uint64_t row_bytes = context.layout.row_bytes, slots = call.num_tokens * context.plan.top_k;
-    if (call.operation == UBEP_DISPATCH) {
-      const bool is_plain = call.format == UBEP_PLAIN;
-      add({"x", call.x, call.num_tokens * row_bytes, false});
-      add({"expert_ids", call.expert_ids, slots * call.id_bytes, false});
-      add({"mask", call.mask, call.num_tokens * call.mask_width, false});
-      add({"the output", call.out, call.num_rows * (is_plain ? row_bytes : context.plan.hidden)});
-      add({"scales", call.scales, is_plain ? 0 : call.num_rows * sizeof(float)});
-      add({"counts", call.counts, num_local_experts * sizeof(int64_t)});
-      add({"the handle", call.handle, ubep_handle_words(slots, call.num_rows) * kWordBytes});
-    } else if (call.operation == UBEP_COMBINE) {
-      // The handle says how many origins it has. That of a failed dispatch may say anything.
-      const uint64_t rows =
-          std::min(call.num_rows, ubep_handle_rows(reinterpret_cast<uint32_t*>(call.handle)));
-      add({"x", call.x, call.num_rows * row_bytes, false});
-      add({"weights", call.weights, slots * sizeof(float), false});
-      add({"the handle", call.handle, ubep_handle_words(slots, rows) * kWordBytes, false});
-      add({"the output", call.out, call.num_tokens * row_bytes});
-    }
-  }
-
-  ~Tensors() {
-    for (const Address first : added_) memory_.remove(first);
-  }
-
- private:
-  void add(const Region& region) {
-    if (region.bytes == 0) return;
-    added_.push_back(region.first);
-    memory_.add(region);
-  }
-
-  Memory& memory_;
-  std::vector<Address> added_;
-};
 
 // Ranks that drew the same delays would move in step.
 Options options_of_rank(int rank) {
