@@ -2,41 +2,9 @@
 #pragma once
 
 #include "ascend_c/vector.h"
+#include "common/scales.h"
 
 namespace ubep::ascend {
-
-UBEP_FN int bytes_of(int dtype) { return dtype == UBEP_FP32 ? 4 : 2; }
-
-union FloatBits {
-  uint32_t bits;
-  float value;
-};
-
-UBEP_FN float as_float(uint32_t bits) {
-  FloatBits both;
-  both.bits = bits;
-  return both.value;
-}
-
-UBEP_FN uint32_t as_bits(float value) {
-  FloatBits both;
-  both.value = value;
-  return both.bits;
-}
-
-// CANN's dynamic int8: values times `factor`, and `scale` to undo it. A factor of 0 gives zeros.
-struct Int8Scale {
-  float factor;
-  uint32_t scale;
-};
-
-UBEP_FN Int8Scale int8_scale(uint32_t largest_bits) {
-  constexpr uint32_t kTiny = (127 - 100) << 23, kInfinity = 255u << 23;
-  if (largest_bits < kTiny) return {0.0f, 0};
-  if (largest_bits >= kInfinity) return {0.0f, largest_bits};
-  const float factor = 127.0f / as_float(largest_bits);
-  return {factor, as_bits(1.0f / factor)};
-}
 
 class Arithmetic {
  public:

@@ -32,7 +32,7 @@ class RowMover : public Messages {
       widen(row_.source, dtype_, tile);
       largest = greater(largest, arithmetic_.largest_magnitude(tile.end - begin));
     }
-    const Int8Scale scale = int8_scale(largest);
+    const Scale scale = scale_for(largest, UBEP_INT8);
     row_.factor = scale.factor;
     return scale.scale;
   }

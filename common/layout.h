@@ -83,7 +83,8 @@ struct Layout {
   uint64_t faults, headers, dispatch, combine, window_bytes;
   uint64_t barriers, sums, tables, private_bytes, status_bytes;
   uint64_t header_stride, dispatch_stride, combine_stride;
-  int32_t row_bytes;  // of a row that is not quantised
+  int32_t row_bytes;   // of a row that is not quantised
+  int32_t fp8_scales;  // where they start in the payload
   int32_t widest_format;
   int32_t header_bitmap;
   int32_t sums_prefix;  // the sums are the rows before each source, then prefix[local expert][source]

@@ -31,7 +31,7 @@ class RowMover {
       const float scale = arithmetic_.to_int8(row_, plan_.hidden, staged);
       std::memcpy(&bits, &scale, sizeof bits);
     } else {
-      arithmetic_.to_fp8(row_, plan_.hidden, staged, quantized_.data() + fp8_scales() / sizeof(float));
+      arithmetic_.to_fp8(row_, plan_.hidden, staged, quantized_.data() + layout_.fp8_scales / sizeof(float));
     }
     row_ = staged;
     return bits;
@@ -68,7 +68,8 @@ class RowMover {
   void place_row(const ubep_call& call, const Words& places, int count, uint32_t scale) const {
     const int bytes = call.format == UBEP_PLAIN ? layout_.row_bytes : plan_.hidden;
     scatter(Range{0, bytes}, call.out, places, count);
-    if (call.format == UBEP_FP8) scatter(Range{fp8_scales(), row_frame_.bytes}, call.scales, places, count);
+    if (call.format == UBEP_FP8)
+      scatter(Range{layout_.fp8_scales, row_frame_.bytes}, call.scales, places, count);
     if (call.format != UBEP_INT8) return;
     for (int place = 0; place < count; ++place) at<uint32_t>(call.scales)[places.get(place)] = scale;
   }
@@ -103,8 +104,6 @@ class RowMover {
 
  private:
   static constexpr int kLeastStreamedBytes = 1024;
-
-  int fp8_scales() const { return round_up(plan_.hidden, kWordBytes); }
 
   // One term at a time, through rows of fp32. A weight of 1 changes no bit of a sum.
   void reduce_mixed(const Terms<Words>& terms, const char* const* rows, const float* weights, int count,

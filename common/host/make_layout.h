@@ -25,8 +25,8 @@ inline Frame note_frame(const ubep_plan& plan, int words) {
 inline void frame_rows(const ubep_plan& plan, Layout& layout) {
   layout.row_bytes = plan.hidden * (plan.dtype == UBEP_FP32 ? 4 : 2);
   // An fp8 row's scales follow it; an int8 row's one scale is in the trailer.
-  const int fp8_bytes =
-      int(align(plan.hidden, kWordBytes) + align(plan.hidden, kFp8Channels) / kFp8Channels * 4);
+  layout.fp8_scales = round_up(plan.hidden, 16);
+  const int fp8_bytes = layout.fp8_scales + ceil_div(plan.hidden, kFp8Channels) * kWordBytes;
   const int bytes[] = {layout.row_bytes, plan.hidden, fp8_bytes};
   layout.widest_format = fp8_bytes > layout.row_bytes ? UBEP_FP8 : UBEP_PLAIN;
   // A row that is one block gives its flag a whole line, which keeps the payload aligned.

@@ -1,0 +1,97 @@
+// What the SIMT worker needs from a GPU. cuda/, rocm/ and the warp model each define a struct `Gpu` with
+// these static members. A worker is a warp, all of whose lanes run the protocol in step.
+//
+//   kLanes                  32 or 64
+//   lane(), warp(), block() this thread's place in its warp, its warp's in its block, its block's in the grid
+// Collectives. Every lane of the warp calls them.
+//   sync_warp(), sync_block()  also order the memory accesses of the threads that take part
+//   ballot(bool)            a bit for each lane
+//   shuffle(word, lane)     that lane's word
+//   store_lines(address, chunk, active)  one instruction of system-scope stores, so that neighbouring lanes
+//                           fill an aligned block of the link together
+//
+// Memory. Every address is aligned to what is accessed.
+//   load<T>, store<T>       ordinary. A load may be stale until a fence; T is a Chunk or an unsigned integer
+//   poll<T>(address)        a word or a marker that others write, at system scope; never hoisted or merged
+//   load_fresh<T>(address)  a word or a Chunk that a poll has shown to be there, past any stale cache
+//   signal<T>(address, value)  a word or a marker that others poll, at system scope
+//   fence()                 orders all of this lane's accesses, for every observer
+//   atomic_add, atomic_or, atomic_max   on a word of the block's workspace
+//
+// The rest
+//   clock()                 nanoseconds
+//   pause()                 between polls
+//   from_fp16(bits), to_fp16(value)   rounding to nearest even
+//   count_bits(bits), lowest_bit(bits)  of 64
+#pragma once
+
+#include "common/worker.h"
+
+#if defined(__clang__) || defined(__CUDACC__)
+#define UBEP_UNROLL _Pragma("unroll")
+#define UBEP_NO_UNROLL _Pragma("unroll 1")
+#else
+#define UBEP_UNROLL
+#define UBEP_NO_UNROLL
+#endif
+
+namespace ubep::simt {
+
+constexpr int kBlockThreads = 256;
+constexpr int kChunkBytes = 16;
+
+// What one lane moves with one instruction.
+struct alignas(kChunkBytes) Chunk {
+  uint64_t low, high;
+};
+
+// Global or shared memory in place. Lanes read it alike, and one of them writes for all.
+template <class Gpu>
+struct Words {
+  Address first;
+
+  UBEP_FN Address at(int index) const { return first + int64_t(index) * kWordBytes; }
+  UBEP_FN uint32_t get(int index) const { return Gpu::template load<uint32_t>(at(index)); }
+  UBEP_FN Words from(int index) const { return {at(index)}; }
+
+  // For code in which each lane has its own index, and which brings its own sync_warp.
+  UBEP_FN void put(int index, uint32_t value) const { Gpu::template store<uint32_t>(at(index), value); }
+
+  UBEP_FN void set(int index, uint32_t value) const {
+    Gpu::sync_warp();
+    if (Gpu::lane() == 0) put(index, value);
+    Gpu::sync_warp();
+  }
+
+  UBEP_FN void fill(const Words& source, int count) const {
+    Gpu::sync_warp();
+    for (int index = Gpu::lane(); index < count; index += Gpu::kLanes) put(index, source.get(index));
+    Gpu::sync_warp();
+  }
+
+  UBEP_FN void clear(int count) const {
+    Gpu::sync_warp();
+    for (int index = Gpu::lane(); index < count; index += Gpu::kLanes) put(index, 0);
+    Gpu::sync_warp();
+  }
+};
+
+// The sum of the values of this lane and those before it.
+template <class Gpu>
+UBEP_FN uint32_t running_sum(uint32_t value) {
+  UBEP_UNROLL
+  for (int step = 1; step < Gpu::kLanes; step *= 2) {
+    const uint32_t before = Gpu::shuffle(value, (Gpu::lane() - step) & (Gpu::kLanes - 1));
+    if (Gpu::lane() >= step) value += before;
+  }
+  return value;
+}
+
+// The largest value in each aligned run of `lanes` lanes.
+template <class Gpu>
+UBEP_FN uint32_t largest_among(int lanes, uint32_t value) {
+  for (int step = 1; step < lanes; step *= 2) value = greater(value, Gpu::shuffle(value, Gpu::lane() ^ step));
+  return value;
+}
+
+}  // namespace ubep::simt

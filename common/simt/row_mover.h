@@ -1,0 +1,185 @@
+// The row verbs on a GPU. Rows pass through registers only, so each verb reads the current row afresh; after
+// the first time it comes from the cache.
+#pragma once
+
+#include "common/simt/chunks.h"
+
+namespace ubep::simt {
+
+template <class Gpu>
+class RowMover {
+ public:
+  using Words = simt::Words<Gpu>;
+
+  UBEP_FN RowMover(const Context& context, Words largest) : context_(context), largest_(largest) {}
+
+  // Each lane's fence covers its own writes, and then no lane goes on before all have passed theirs.
+  static UBEP_FN void drain() {
+    Gpu::fence();
+    Gpu::sync_warp();
+  }
+
+  UBEP_FN uint32_t load_token(Address address, int format) {
+    address_ = address;
+    format_ = format;
+    cell_ = nullptr;
+    if (format == UBEP_PLAIN) return 0;
+    quantized().measure();
+    return format == UBEP_INT8 ? scale_for(largest_.get(0), format).scale : 0;
+  }
+
+  UBEP_FN void load_cell(Address address, const Frame& frame) {
+    address_ = address;
+    cell_ = &frame;
+  }
+
+  UBEP_FN int count_markers(const Frame& frame, uint64_t value) const {
+    Count job{frame.block_bytes / kChunkBytes, frame.blocks, value, 0};
+    stream_token(frame.blocks, job);
+    return job.matches;
+  }
+
+  UBEP_FN void send_row(Address address, const Frame& frame, Stamp stamp) const {
+    const bool atomic = context_.plan.atomic_blocks != 0;
+    const int bytes = atomic ? frame.blocks * frame.block_bytes : frame.flag_bytes + frame.bytes;
+    Send job{address, Grid(frame), stamp, ceil_div(bytes, kChunkBytes), atomic, 0};
+    stream_token(job.positions, job);
+    if (atomic) return;
+    drain();
+    if (Gpu::lane() == 0) Gpu::template signal<uint64_t>(address, job.marker);
+  }
+
+  UBEP_FN void place_row(const ubep_call& call, const Words& places, int count, uint32_t scale) const {
+    const int bytes = context_.layout.rows[call.format].bytes;
+    const int value_bytes = call.format == UBEP_FP8 ? context_.plan.hidden : bytes;
+    const Strip scales{call.scales,
+                       uint64_t(call.format == UBEP_FP8 ? bytes - context_.layout.fp8_scales : 0)};
+    Place job{{call.out, uint64_t(value_bytes)}, scales, places, count};
+    if (cell_ != nullptr) {
+      stream<Gpu>(CellRow<Gpu>{address_, bytes, Grid(*cell_)}, ceil_div(bytes, kChunkBytes), job);
+    } else {
+      stream_token(ceil_div(bytes, kChunkBytes), job);
+    }
+    if (call.format == UBEP_INT8 && Gpu::lane() < count)
+      Words{call.scales}.put(int(places.get(Gpu::lane())), scale);
+  }
+
+  UBEP_FN void reduce(const Terms<Words>& terms, Address out) const {
+    const int dtype = context_.plan.dtype;
+    dtype == UBEP_FP32 || terms.any_float ? reduce<4, true>(terms, out) : reduce<8, false>(terms, out);
+  }
+
+  // All ones is a NaN in every dtype.
+  static UBEP_FN void poison(Address address, uint64_t bytes) {
+    for (uint64_t at = 2 * Gpu::lane(); at < bytes; at += 2 * Gpu::kLanes)
+      Gpu::template store<uint16_t>(address + at, 0xFFFF);
+  }
+
+ private:
+  struct Count {
+    int block_chunks, blocks;
+    uint64_t value;
+    int matches;
+
+    UBEP_FN int chunk_for(int block) const { return block * block_chunks; }
+    UBEP_FN void use(int block, const Chunk& chunk) {
+      matches += Gpu::count_bits(Gpu::ballot(block < blocks && chunk.low == value));
+    }
+  };
+
+  struct Send {
+    Address address;
+    Grid grid;
+    Stamp stamp;
+    int positions;
+    bool atomic;
+    uint64_t marker;  // held back by lane 0 where blocks are not atomic
+
+    UBEP_FN int chunk_for(int position) const { return greater(grid.chunk_at(position), 0); }
+    UBEP_FN void use(int position, Chunk chunk) {
+      const bool first_of_block = grid.within_block(position) == 0;
+      if (first_of_block && (grid.flag_chunks != 0 || chunk.low == stamp.from)) chunk.low = stamp.to;
+      const bool hold = !atomic && position == 0;
+      Gpu::store_lines(address + position * kChunkBytes, chunk, position < positions && !hold);
+      if (!hold) return;
+      marker = chunk.low;
+      Gpu::template signal<uint64_t>(address + kMarkerBytes, chunk.high);
+    }
+  };
+
+  struct Place {
+    Strip values, scales;
+    Words places;
+    int count;
+
+    UBEP_FN int chunk_for(int chunk) const { return chunk; }
+    UBEP_FN void use(int chunk, const Chunk& value) const {
+      const int value_chunks = ceil_div(int(values.stride), kChunkBytes);
+      const Strip tensor = chunk < value_chunks ? values : scales;
+      for (int place = 0; place < count; ++place) {
+        const TensorRow<Gpu> row{tensor.at(int(places.get(place))), int(tensor.stride)};
+        row.store(chunk < value_chunks ? chunk : chunk - value_chunks, value);
+      }
+    }
+  };
+
+  UBEP_FN TensorRow<Gpu> token() const { return {address_, context_.layout.row_bytes}; }
+  UBEP_FN QuantizedRow<Gpu> quantized() const {
+    return {token(), context_.plan.hidden, context_.plan.dtype, format_, largest_};
+  }
+
+  template <class Job>
+  UBEP_FN void stream_token(int count, Job& job) const {
+    format_ == UBEP_PLAIN ? stream<Gpu>(token(), count, job) : stream<Gpu>(quantized(), count, job);
+  }
+
+  // Each lane sums a group of elements, with the loads of `kAtOnce` terms in flight. Unless `kWide`,
+  // nothing is fp32, and the compiler need keep no room for it.
+  template <int kAtOnce, bool kWide>
+  UBEP_FN void reduce(const Terms<Words>& terms, Address out) const {
+    const int hidden = context_.plan.hidden;
+    const int dtype = kWide                              ? context_.plan.dtype
+                      : context_.plan.dtype == UBEP_BF16 ? int(UBEP_BF16)
+                                                         : int(UBEP_FP16);
+    const int out_dtype = kWide && terms.float_out ? int(UBEP_FP32) : dtype;
+    const Grid grid(terms.cell);
+    for (int group = Gpu::lane(); group * kGroup < hidden; group += Gpu::kLanes) {
+      Floats sum{};
+      for (int first = 0; first < terms.count; first += kAtOnce) {
+        Packed loaded[kAtOnce];
+        UBEP_UNROLL
+        for (int step = 0; step < kAtOnce; ++step) {
+          const int term = first + step;
+          if (term >= terms.count) break;
+          const int own = kWide && terms.kind(term) == kFloatTerm ? int(UBEP_FP32) : dtype,
+                    bytes = hidden * bytes_of(own);
+          loaded[step] = terms.kind(term) == kCellTerm
+                             ? load_group(CellRow<Gpu>{terms.address(term), bytes, grid}, group, own)
+                             : load_group(TensorRow<Gpu>{terms.address(term), bytes}, group, own);
+        }
+        UBEP_UNROLL
+        for (int step = 0; step < kAtOnce; ++step) {
+          const int term = first + step;
+          if (term >= terms.count) break;
+          const Floats row =
+              unpack<Gpu>(loaded[step], kWide && terms.kind(term) == kFloatTerm ? int(UBEP_FP32) : dtype);
+          const float weight = as_float(terms.weight(term));
+          UBEP_UNROLL
+          for (int index = 0; index < kGroup; ++index) sum.value[index] += weight * row.value[index];
+        }
+      }
+      const Packed packed = pack_floats<Gpu>(sum, out_dtype);
+      const TensorRow<Gpu> row{out, hidden * bytes_of(out_dtype)};
+      row.store(out_dtype == UBEP_FP32 ? 2 * group : group, packed.first);
+      if (out_dtype == UBEP_FP32) row.store(2 * group + 1, packed.second);
+    }
+  }
+
+  const Context& context_;
+  const Words largest_;
+  Address address_ = 0;
+  int format_ = UBEP_PLAIN;
+  const Frame* cell_ = nullptr;
+};
+
+}  // namespace ubep::simt

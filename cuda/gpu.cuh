@@ -1,0 +1,100 @@
+// NVIDIA's side of common/simt/gpu.h.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#define UBEP_FN __device__ __forceinline__
+
+#include "common/simt/gpu.h"
+
+namespace ubep::cuda {
+
+using simt::Chunk;
+
+struct Gpu {
+  static constexpr int kLanes = 32;
+  static constexpr uint32_t kAllLanes = 0xFFFFFFFFu;
+
+  static UBEP_FN int lane() { return threadIdx.x % kLanes; }
+  static UBEP_FN int warp() { return threadIdx.x / kLanes; }
+  static UBEP_FN int block() { return blockIdx.x; }
+
+  static UBEP_FN void sync_warp() { __syncwarp(); }
+  static UBEP_FN void sync_block() { __syncthreads(); }
+  static UBEP_FN uint64_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+  static UBEP_FN uint32_t shuffle(uint32_t word, int lane) { return __shfl_sync(kAllLanes, word, lane); }
+
+  // Predicated, not branched around, so that the lanes cannot drift apart before the store.
+  static UBEP_FN void store_lines(Address address, const Chunk& chunk, bool active) {
+    __syncwarp();
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.relaxed.sys.global.v2.u64 [%0], {%1, %2}; }" ::"l"(
+            address),
+        "l"(chunk.low), "l"(chunk.high), "r"(uint32_t(active))
+        : "memory");
+  }
+
+  template <class T>
+  static UBEP_FN T load(Address address) {
+    return *reinterpret_cast<const T*>(address);
+  }
+
+  template <class T>
+  static UBEP_FN void store(Address address, T value) {
+    *reinterpret_cast<T*>(address) = value;
+  }
+
+  // Never ld.global.nc, which is undefined on data that changes during the kernel.
+  template <class T>
+  static UBEP_FN T poll(Address address) {
+    T value;
+    if constexpr (sizeof(T) == 4) {
+      asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+    } else if constexpr (sizeof(T) == 8) {
+      asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+    } else {
+      asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+                   : "=l"(value.low), "=l"(value.high)
+                   : "l"(address)
+                   : "memory");
+    }
+    return value;
+  }
+
+  template <class T>
+  static UBEP_FN T load_fresh(Address address) {
+    return poll<T>(address);
+  }
+
+  template <class T>
+  static UBEP_FN void signal(Address address, T value) {
+    if constexpr (sizeof(T) == 4) {
+      asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+    } else {
+      asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+    }
+  }
+
+  static UBEP_FN void fence() { __threadfence_system(); }
+
+  static UBEP_FN void atomic_add(Address at, uint32_t value) { atomicAdd_block(word(at), value); }
+  static UBEP_FN void atomic_max(Address at, uint32_t value) { atomicMax_block(word(at), value); }
+  static UBEP_FN uint32_t atomic_or(Address at, uint32_t value) { return atomicOr_block(word(at), value); }
+
+  static UBEP_FN int64_t clock() {
+    int64_t now;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+    return now;
+  }
+  static UBEP_FN void pause() { __nanosleep(64); }
+
+  static UBEP_FN float from_fp16(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+  static UBEP_FN uint16_t to_fp16(float value) { return __half_as_ushort(__float2half_rn(value)); }
+  static UBEP_FN int count_bits(uint64_t bits) { return __popcll(bits); }
+  static UBEP_FN int lowest_bit(uint64_t bits) { return __ffsll(static_cast<long long>(bits)) - 1; }
+
+ private:
+  static UBEP_FN uint32_t* word(Address address) { return reinterpret_cast<uint32_t*>(address); }
+};
+
+}  // namespace ubep::cuda
