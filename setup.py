@@ -66,10 +66,13 @@ def cpu_units() -> list[Unit]:
     return [Unit("cpu/backend.cpp"), Unit("cpu/windows.cpp"), Unit("common/host/library.cpp"), *rows]
 
 
+def model_units(folder: str) -> list[Unit]:
+    sources = [*sorted(Path("sim").glob("*.cpp")), *sorted(Path(folder).glob("*.cpp"))]
+    return [*(Unit(str(path)) for path in sources), Unit("cpu/windows.cpp"), Unit("common/host/library.cpp")]
+
+
 def ascend_sim_units() -> list[Unit]:
-    model = [Unit(str(path), ("-Isim/aiv",)) for path in sorted(Path("sim").rglob("*.cpp"))]
-    kernels = Unit("ascend_c/kernels.asc", ("-Isim/aiv", "-x", "c++"))
-    return [kernels, *model, Unit("cpu/windows.cpp"), Unit("common/host/library.cpp")]
+    return [Unit("ascend_c/kernels.asc", ("-Isim/aiv", "-x", "c++")), *model_units("sim/aiv")]
 
 
 def ascend_library(optional: bool) -> Library:
@@ -97,7 +100,7 @@ def ascend_library(optional: bool) -> Library:
 
 # Each raises LookupError if its toolchain is missing.
 ACCELERATORS = {"ascend": ascend_library}
-LIBRARIES = {"cpu": cpu_units(), "ascend_sim": ascend_sim_units()}
+LIBRARIES = {"cpu": cpu_units(), "ascend_sim": ascend_sim_units(), "simt_sim": model_units("sim/simt")}
 
 
 def choose_libraries() -> dict[str, Library]:

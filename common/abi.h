@@ -35,6 +35,9 @@ typedef struct {
   int64_t num_workers;  // the most that can run at once
   char name[64];
   int64_t longest_wait_ns;  // after which the device might kill the kernel; 0 if it never does
+  // GPUs only.
+  int64_t workers_per_sm;
+  int64_t atomic_bytes;  // the block that its links to all other GPUs write whole, or 0
 } ubep_device;
 
 // Lets a peer map a window.

@@ -75,7 +75,11 @@ struct Gpu {
     }
   }
 
-  static UBEP_FN void fence() { __threadfence_system(); }
+  static UBEP_FN void fence() {
+    __syncwarp();
+    __threadfence_system();
+    __syncwarp();
+  }
 
   static UBEP_FN void atomic_add(Address at, uint32_t value) { atomicAdd_block(word(at), value); }
   static UBEP_FN void atomic_max(Address at, uint32_t value) { atomicMax_block(word(at), value); }

@@ -1,21 +1,19 @@
 // Workers as coroutines of one thread, each of which sleeps until a tick of its choosing.
 #pragma once
 
+#include <deque>
 #include <exception>
 #include <functional>
-#include <memory>
 #include <queue>
 #include <vector>
 
+#include "sim/coroutine.h"
 #include "sim/timing.h"
 
 namespace ubep::sim {
 
 class Fibers {
  public:
-  Fibers();
-  ~Fibers();
-
   // Fibers that have not ended are dropped without unwinding, so none may own anything while it sleeps.
   void reset(std::function<void(int)> body);
   // Adds the next fiber, which will call `body` with its index.
@@ -31,15 +29,13 @@ class Fibers {
   void sleep_until(Tick tick);
 
  private:
-  struct Fiber;
   using Sleeper = std::pair<Tick, int>;
 
-  static void enter(unsigned high, unsigned low);
-  void leave();
+  void serve();
 
   std::function<void(int)> body_;
-  std::vector<std::unique_ptr<Fiber>> fibers_;
-  const std::unique_ptr<Fiber> host_;
+  std::deque<Coroutine> fibers_;
+  Coroutine host_;
   std::priority_queue<Sleeper, std::vector<Sleeper>, std::greater<>> sleepers_;
   std::exception_ptr thrown_;
   int running_ = 0;

@@ -10,7 +10,11 @@ struct Options {
   uint64_t seed = 0;  // of the order in which workers run and blocks land
   bool tear = false;  // blocks land in pieces
 
-  // Reads UBEP_SIM_SEED and UBEP_SIM_TEAR, and throws if either has a bad value.
+  // Only the warp model has these. A link of 8 bytes, as PCIe is, has no atomic blocks.
+  int lanes = 32;
+  uint64_t link_bytes = 128;
+
+  // Reads the variables UBEP_SIM_SEED, _TEAR, _LANES and _LINK_BYTES, and throws if one has a bad value.
   static Options from_environment();
 };
 

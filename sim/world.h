@@ -39,6 +39,9 @@ class World {
   void read(const Region& region, const Span& from, const Span& to);
   // Lands after the tick `after`; returns the tick at which it has.
   Tick write(const Region& region, const Span& to, const Span& from, Tick after);
+  // For a worker that reads memory itself: it has polled, and `digest` stands for where and what it saw.
+  void polled(uint64_t digest) { wait_until(now_ + note_read(digest)); }
+  uint32_t draw(uint64_t limit) { return timing_.below(limit); }
   void wait_until(Tick tick);
   int64_t clock_ns();
 

@@ -116,7 +116,7 @@ ROUNDINGS = {
 def probe(tmp_path_factory):
     """The model is one translation unit here, which compiles sooner."""
     folder = tmp_path_factory.mktemp("aiv")
-    model = [path for path in sorted((toolchain.ROOT / "sim").rglob("*.cpp")) if path.name != "backend.cpp"]
+    model = toolchain.model_sources("aiv")
     (folder / "model.cpp").write_text("".join(f'#include "{path}"\n' for path in model))
     sources = [folder / "model.cpp", "tests/native/aiv_rules.cpp", "tests/native/aiv_probe.cpp"]
     program = toolchain.build(folder / "probe", "-O0", "-Isim/aiv", *sources)

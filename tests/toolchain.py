@@ -19,3 +19,9 @@ def require(program):
 def build(target, *arguments, compiler="c++"):
     subprocess.run([require(compiler), *FLAGS, *arguments, "-o", target], cwd=ROOT, check=True)
     return str(target)
+
+
+def model_sources(kind):
+    """A model without its back end and the product's kernels."""
+    paths = [*(ROOT / "sim").glob("*.cpp"), *(ROOT / "sim" / kind).glob("*.cpp")]
+    return sorted(path for path in paths if path.name not in ("backend.cpp", "kernels.cpp"))

@@ -14,6 +14,7 @@ from ubep.backends._library import BACKENDS, Backend, Device, describe
 from ubep.backends._native import NativeEngine
 from ubep.backends._streamed import StreamedEngine
 from ubep.backends._teardown import free_dropped
+from ubep.scheduler._devices import on_links
 from ubep.scheduler._plan import Choices, make_plan, protocols_to_try
 from ubep.scheduler._topology import Topology, fabrics
 
@@ -30,6 +31,8 @@ def make_engine(group: Group, settings: Settings) -> NativeEngine:
     if backend.runtime is not None:
         free_dropped(group, settings.timeout)
     devices = on_every_rank(group, settings.timeout, lambda: _describe(backend, settings))
+    profile = on_links(backend.profile, [device.atomic_bytes for device in devices])
+    backend = dataclasses.replace(backend, profile=profile)
     detected = Topology(tuple(device.location for device in devices))
     for topology in (detected, settings.topology or detected):
         if len(groups := fabrics(topology)) > 1:

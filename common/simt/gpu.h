@@ -5,6 +5,7 @@
 //   lane(), warp(), block() this thread's place in its warp, its warp's in its block, its block's in the grid
 // Collectives. Every lane of the warp calls them.
 //   sync_warp(), sync_block()  also order the memory accesses of the threads that take part
+//   fence()                 orders the accesses of all its lanes, for every observer
 //   ballot(bool)            a bit for each lane
 //   shuffle(word, lane)     that lane's word
 //   store_lines(address, chunk, active)  one instruction of system-scope stores, so that neighbouring lanes
@@ -15,7 +16,6 @@
 //   poll<T>(address)        a word or a marker that others write, at system scope; never hoisted or merged
 //   load_fresh<T>(address)  a word or a Chunk that a poll has shown to be there, past any stale cache
 //   signal<T>(address, value)  a word or a marker that others poll, at system scope
-//   fence()                 orders all of this lane's accesses, for every observer
 //   atomic_add, atomic_or, atomic_max   on a word of the block's workspace
 //
 // The rest

@@ -13,12 +13,6 @@ class RowMover {
 
   UBEP_FN RowMover(const Context& context, Words largest) : context_(context), largest_(largest) {}
 
-  // Each lane's fence covers its own writes, and then no lane goes on before all have passed theirs.
-  static UBEP_FN void drain() {
-    Gpu::fence();
-    Gpu::sync_warp();
-  }
-
   UBEP_FN uint32_t load_token(Address address, int format) {
     address_ = address;
     format_ = format;
@@ -45,7 +39,7 @@ class RowMover {
     Send job{address, Grid(frame), stamp, ceil_div(bytes, kChunkBytes), atomic, 0};
     stream_token(job.positions, job);
     if (atomic) return;
-    drain();
+    Gpu::fence();  // pairs with the one in poll_cells
     if (Gpu::lane() == 0) Gpu::template signal<uint64_t>(address, job.marker);
   }
 

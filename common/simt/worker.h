@@ -14,7 +14,6 @@ template <class Gpu>
 class Worker : public Routing<Gpu>, public RowMover<Gpu> {
  public:
   using Words = simt::Words<Gpu>;
-  using RowMover<Gpu>::drain;
   static constexpr uint32_t kPollsPerCheck = 16;
 
   UBEP_FN Worker(const Context& context, const Staging& staging, const ubep_call& call, Words block,
@@ -42,6 +41,7 @@ class Worker : public Routing<Gpu>, public RowMover<Gpu> {
     return {{notes.first + frame.flag_bytes}, int(notes.stride / kWordBytes)};
   }
   static UBEP_FN void settle() {}
+  static UBEP_FN void drain() { Gpu::fence(); }
 
   UBEP_FN Words draft(int) const { return warp_.from(staging_.draft + kFlagWords); }
 
@@ -52,16 +52,15 @@ class Worker : public Routing<Gpu>, public RowMover<Gpu> {
   }
 
   UBEP_FN void publish(Address address, const Frame& frame, uint64_t flag) const {
-    const int block_bytes = plan_.block_bytes;
-    if (atomic_blocks() && kChunkBytes + frame.bytes <= block_bytes) {
+    if (is_atomic(frame)) {
       const int offset = Gpu::lane() * kChunkBytes;
       const bool words = offset > 0 && offset < kChunkBytes + frame.bytes;
       const Chunk chunk =
           words ? Gpu::template load<Chunk>(warp_.at(staging_.draft) + offset) : Chunk{flag, 0};
-      return Gpu::store_lines(address + offset, chunk, offset < block_bytes);
+      return Gpu::store_lines(address + offset, chunk, offset < plan_.block_bytes);
     }
     write(address + kChunkBytes, frame.words());
-    if (frame.bytes > 0) drain();
+    if (frame.bytes > 0) Gpu::fence();  // pairs with the ones after the polls
     if (Gpu::lane() == 0) Gpu::template signal<uint64_t>(address, flag);
   }
 
@@ -73,7 +72,7 @@ class Worker : public Routing<Gpu>, public RowMover<Gpu> {
       if (missing != 0) count = first + Gpu::lowest_bit(missing);
     }
     // Notes are then read with ordinary loads, and under `bsp` they vouch for rows.
-    if (count > 0) drain();
+    if (count > 0) Gpu::fence();
     return count;
   }
 
@@ -87,7 +86,7 @@ class Worker : public Routing<Gpu>, public RowMover<Gpu> {
     const Arrivals<Words> seen{sealed, warp_.from(staging_.matches), {warp_.from(staging_.trailers), words}};
     if (sealed == 0) return seen;
     if (watch.markers) count_matches(cells, list, count, seen, watch.marker);
-    if (watch.markers && !atomic_blocks()) drain();
+    if (watch.markers && !is_atomic(cells.trailer)) Gpu::fence();
     for (int word = lane; word < count * words; word += Gpu::kLanes) {
       if ((sealed >> word / words & 1) == 0) continue;
       const Words trailer{cells.trailer_at(int(list.get(word / words))) + kChunkBytes};
@@ -129,7 +128,10 @@ class Worker : public Routing<Gpu>, public RowMover<Gpu> {
   static UBEP_FN int lowest_bit(uint32_t word) { return Gpu::lowest_bit(word); }
 
  private:
-  UBEP_FN bool atomic_blocks() const { return plan_.atomic_blocks != 0; }
+  // Whether the link has atomic blocks, and one holds this note.
+  UBEP_FN bool is_atomic(const Frame& note) const {
+    return plan_.atomic_blocks != 0 && kChunkBytes + note.bytes <= plan_.block_bytes;
+  }
 
   static UBEP_FN uint32_t load_word(Address address, bool polled) {
     return polled ? Gpu::template poll<uint32_t>(address) : Gpu::template load_fresh<uint32_t>(address);

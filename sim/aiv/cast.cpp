@@ -3,35 +3,18 @@
 #include <limits>
 
 #include "sim/aiv/vector.h"
+#include "sim/fp16.h"
 
 namespace ubep::sim::aiv {
 namespace {
 
 constexpr uint32_t kSign = 0x80000000, kInfinity = 0x7F800000;
 
-uint32_t bits_of(float value) { return element<uint32_t>(&value); }
-float float_of(uint32_t bits) { return element<float>(&bits); }
-
-float from_bf16(uint16_t bits) { return float_of(uint32_t(bits) << 16); }
+float from_bf16(uint16_t bits) { return as_float(uint32_t(bits) << 16); }
 
 uint16_t to_bf16(float value) {
-  const uint32_t bits = bits_of(value);
+  const uint32_t bits = as_bits(value);
   return uint16_t(((bits & ~kSign) > kInfinity ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-}
-
-// The exponents' biases differ by 112.
-float from_half(uint16_t bits) {
-  const uint32_t sign = uint32_t(bits & 0x8000) << 16, rest = bits & 0x7FFF;
-  if (rest < 0x400) return float_of(sign | bits_of(float(int32_t(rest)) * 0x1p-24f));
-  return float_of(sign | ((rest << 13) + ((rest >= 0x7C00 ? 224u : 112u) << 23)));
-}
-
-uint16_t to_half(float value) {
-  const uint32_t sign = (bits_of(value) & kSign) >> 16, rest = bits_of(value) & ~kSign;
-  if (rest > kInfinity) return uint16_t(sign | 0x7E00);
-  // Beside 0.5 a float's last place is a subnormal half's, so the sum does the rounding.
-  if (rest < 113u << 23) return uint16_t(sign | (bits_of(float_of(rest) + 0.5f) - bits_of(0.5f)));
-  return uint16_t(sign | std::min((rest - (112u << 23) + 0xFFF + (rest >> 13 & 1)) >> 13, 0x7C00u));
 }
 
 float to_whole(float value, Rounding rounding) {

@@ -3,17 +3,11 @@
 
 #include <cstdint>
 
+#include "sim/where.h"
+
 namespace ubep::sim::aiv {
 
-// As a default argument, the caller's line.
-struct Where {
-  const char* file;
-  int line;
-
-  static constexpr Where here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
-    return {file, line};
-  }
-};
+using sim::Where;
 
 enum Pipe { kS, kV, kMte2, kMte3, kNumPipes };
 enum class Type { kInt8, kUint8, kInt16, kUint16, kInt32, kUint32, kInt64, kUint64, kHalf, kBf16, kFloat };

@@ -7,7 +7,7 @@
 #include <array>
 
 #include "sim/aiv/instructions.h"
-#include "sim/aiv/sites.h"
+#include "sim/sites.h"
 
 namespace ubep::sim::aiv {
 

@@ -27,6 +27,7 @@ BACKENDS = {
         "ascend", "npu", PROFILES["ascend"], "CANN 8.5 or later, with its set_env.sh sourced", "npu"
     ),
     "ascend-sim": Backend("ascend-sim", "cpu", PROFILES["ascend"], "Linux and a C++17 compiler"),
+    "simt-sim": Backend("simt-sim", "cpu", PROFILES["gpu"], "Linux and a C++17 compiler"),
 }
 
 
@@ -42,6 +43,8 @@ class Device(NamedTuple):
     num_workers: int
     name: bytes
     longest_wait_ns: int = 0
+    workers_per_sm: int = 0
+    atomic_bytes: int = 0
 
     @property
     def location(self) -> Location:

@@ -1,6 +1,7 @@
 """What the scheduler knows about each kind of device."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from ubep.scheduler._roles import Costs
 
@@ -14,6 +15,18 @@ class Profile:
     workers: int | None  # by default; None takes all that the device has
     quants: tuple[str, ...]
     costs: Costs
+    links_vary: bool = False  # then `atomic_bytes` and `protocol` hold only for the best of them
+
+
+def on_links(profile: Profile, atomic_bytes: Iterable[int]) -> Profile:
+    """The profile for a group whose devices report these atomic blocks on their links.
+
+    Without atomic blocks a row is one block behind a fence, and `tff` needs no trailer or re-arming for that.
+    """
+    if not profile.links_vary:
+        return profile
+    least = min(profile.atomic_bytes, *atomic_bytes)
+    return replace(profile, atomic_bytes=least, protocol=profile.protocol if least else "tff")
 
 
 PROFILES = {
@@ -37,5 +50,17 @@ PROFILES = {
         workers=None,
         quants=("int8",),
         costs=Costs(per_expert=0.2, per_byte=5e-5, metadata_start=3.0, send_start=3.0),
+    ),
+    # NCCL relies on the same 128-byte block on NVLink. A flag takes a lane's whole access, which keeps the
+    # payload aligned. The costs are estimates for one warp, not measurements.
+    "gpu": Profile(
+        line_bytes=128,
+        flag_bytes=16,
+        atomic_bytes=128,
+        protocol="sp",
+        workers=None,
+        quants=("int8", "fp8"),
+        costs=Costs(per_expert=0.1, per_byte=2e-4, metadata_start=2.0, send_start=2.0),
+        links_vary=True,
     ),
 }

@@ -1,12 +1,14 @@
-// The lines of a kernel that have made a call, by number, so that the shadow of UB can name them cheaply.
+// The lines of a kernel that have made a call, by number, so that a model can name them cheaply, or skip
+// them.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
-#include "sim/aiv/instructions.h"
+#include "sim/where.h"
 
-namespace ubep::sim::aiv {
+namespace ubep::sim {
 
 struct Site {
   Where where{};
@@ -39,7 +41,7 @@ class Sites {
   size_t count_ = 0;
 };
 
-}  // namespace ubep::sim::aiv
+}  // namespace ubep::sim
 
 // The probe that scripts/remove_syncs.py uses; not part of the interface. Both texts have a line
 // "SetFlag<V_S> at file:12" for each sync.

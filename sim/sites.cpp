@@ -1,11 +1,11 @@
-#include "sim/aiv/sites.h"
+#include "sim/sites.h"
 
 #include <cstring>
 #include <mutex>
 
 #include "sim/options.h"
 
-namespace ubep::sim::aiv {
+namespace ubep::sim {
 namespace {
 
 // Each starts with a newline and has one after every sync.
@@ -35,13 +35,13 @@ uint32_t Sites::add(uint32_t index, const char* call, Where where) {
   return index;
 }
 
-}  // namespace ubep::sim::aiv
+}  // namespace ubep::sim
 
 void _ubep_sim_remove_syncs(const char* lines) {
-  auto& probe = ubep::sim::aiv::probe;
+  auto& probe = ubep::sim::probe;
   const std::lock_guard<std::mutex> lock(probe.mutex);
   probe.removed = "\n" + std::string(lines) + "\n";
   probe.reached = "\n";
 }
 
-const char* _ubep_sim_syncs_reached() { return ubep::sim::aiv::probe.reached.c_str(); }
+const char* _ubep_sim_syncs_reached() { return ubep::sim::probe.reached.c_str(); }

@@ -1,0 +1,150 @@
+// A back end that runs kernels in a model, on windows that the processes of one host share. A launch returns
+// when it is done.
+#pragma once
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "common/host/backend.h"
+#include "cpu/windows.h"
+#include "sim/options.h"
+#include "sim/tensors.h"
+
+namespace ubep::sim {
+
+// As large as any link's block, and aligned to that.
+struct alignas(512) Line {
+  uint32_t words[128];
+};
+
+inline std::vector<Line> zeroed(uint64_t bytes) {
+  return std::vector<Line>((bytes + sizeof(Line) - 1) / sizeof(Line));
+}
+
+inline ubep_device describe_model(const char* name, int num_workers) {
+  ubep_device device{};
+  device.fabric = cpu::host_identity();
+  device.process = getpid();
+  device.free_bytes = cpu::available_bytes();
+  device.num_workers = num_workers;
+  std::snprintf(device.name, sizeof device.name, "%s", name);
+  return device;
+}
+
+// For messages: what runs a worker in this model, and what several are called.
+struct Wording {
+  const char *model, *workers;
+};
+
+template <class Device>
+class ModelBackend : public host::Backend {
+ public:
+  ModelBackend(Context& context, const host::Setup& setup, Wording wording)
+      : context_(context),
+        device_(options_of_rank(context.plan.rank)),
+        wording_(wording),
+        // The line after a window holds its lock.
+        windows_(context.plan.rank, context.plan.num_ranks, context.layout.window_bytes + sizeof(Line)),
+        private_memory_(zeroed(context.layout.private_bytes)),
+        status_(zeroed(context.layout.status_bytes)) {
+    const Layout& layout = context.layout;
+    context.window = windows_.own();
+    context.private_memory = reinterpret_cast<Address>(private_memory_.data());
+    context.status = reinterpret_cast<Address>(status_.data());
+    device_.memory().add({"private memory", context.private_memory, layout.tables});
+    device_.memory().add({"the tables", context.tables(), layout.private_bytes - layout.tables, false});
+    device_.memory().add({"the status", context.status, layout.status_bytes});
+    // Nothing can stop a kernel but its deadline, so an interruption brings that forward.
+    device_.on_stall = [this, interrupt = setup.interrupt]() -> int64_t {
+      is_interrupted_ = is_interrupted_ || interrupt() != 0;
+      return is_interrupted_ ? context_.plan.timeout_ns : 0;
+    };
+  }
+
+  ubep_ticket share() override { return windows_.share(); }
+  const uint32_t* status() const override { return status_[0].words; }
+
+  // The alarms are a region of their own, since polling one says nothing about the headers after it.
+  std::vector<Address> connect(const ubep_ticket* tickets) override {
+    mapped_ = windows_.connect(tickets);
+    const uint64_t bytes = context_.layout.window_bytes, headers = context_.layout.headers;
+    for (size_t rank = 0; rank < mapped_.size(); ++rank) {
+      const Address window = mapped_[rank];
+      uint32_t* lock = reinterpret_cast<uint32_t*>(window + bytes);
+      device_.memory().add({"the alarms of rank " + std::to_string(rank), window, headers, true, lock});
+      device_.memory().add(
+          {"the window of rank " + std::to_string(rank), window + headers, bytes - headers, true, lock});
+    }
+    return mapped_;
+  }
+
+  void disconnect() override {
+    for (const Address window : mapped_) {
+      device_.memory().remove(window);
+      device_.memory().remove(window + context_.layout.headers);
+    }
+    windows_.disconnect();
+  }
+
+  void prepare(const std::vector<uint32_t>& tables) override {
+    std::copy(tables.begin(), tables.end(), reinterpret_cast<uint32_t*>(context_.tables()));
+    const uint32_t* own = &tables[context_.layout.index.first_expert + context_.plan.rank];
+    num_local_experts_ = own[1] - own[0];
+    ubep_call call{};
+    call.operation = UBEP_PREPARE;
+    launch(call, 0);
+  }
+
+  void launch(const ubep_call& call, uint64_t) override {
+    if (!violation_.empty()) throw Violation(violation_);
+    const Tensors tensors(device_.memory(), context_, call, num_local_experts_);
+    is_interrupted_ = false;
+    try {
+      run_kernel(call);
+    } catch (const Violation& violation) {
+      violation_ = std::string("the model of ") + wording_.model + " stopped rank " +
+                   std::to_string(context_.plan.rank) + ": " + violation.what();
+      throw Violation(violation_);
+    }
+    explain_timeout();
+  }
+
+ protected:
+  virtual void run_kernel(const ubep_call& call) = 0;
+
+  const Context& context_;
+  Device device_;
+
+ private:
+  // Ranks that drew the same delays would move in step.
+  static Options options_of_rank(int rank) {
+    Options options = Options::from_environment();
+    options.seed = options.seed * UBEP_MAX_RANKS + (options.seed >> 54) + rank;
+    return options;
+  }
+
+  void explain_timeout() {
+    const uint32_t line = status()[0];
+    if (line == 0 || device_.stall_report().empty()) return;
+    auto& fault = *reinterpret_cast<ubep_fault*>(context_.status_fault(int(line) - 1));
+    if (fault.kind != UBEP_TIMEOUT) return;
+    if (is_interrupted_) {
+      fault.kind = UBEP_INTERRUPTED;
+    } else {
+      std::fprintf(stderr, "ubep: the %s of rank %d when a deadline passed:\n%s", wording_.workers,
+                   context_.plan.rank, device_.stall_report().c_str());
+    }
+  }
+
+  const Wording wording_;
+  cpu::Windows windows_;
+  std::vector<Address> mapped_;
+  std::vector<Line> private_memory_, status_;
+  uint64_t num_local_experts_ = 0;
+  std::string violation_;  // the kernel stopped halfway, so the buffer cannot go on
+  bool is_interrupted_ = false;
+};
+
+}  // namespace ubep::sim

@@ -1,0 +1,113 @@
+// A lane's loads and stores, and the rules on them.
+#include <algorithm>
+#include <cstring>
+
+#include "sim/simt/warp.h"
+
+namespace ubep::sim::simt {
+namespace {
+
+constexpr const char* kLoadNames[] = {"load", "poll", "load_fresh"};
+constexpr const char* kStoreNames[] = {"store", "signal", "", "store_lines"};
+// No lane does this much between two collectives, unless it is spinning.
+constexpr uint64_t kMostReads = 1 << 24;
+// One store of a lane is always whole, which makes no block.
+constexpr uint64_t kLaneBytes = 8;
+
+}  // namespace
+
+const Region& Warp::locate(uint64_t address, uint64_t bytes, bool writes, Where where) {
+  if (address % bytes != 0) {
+    refuse("the access", where,
+           "of " + std::to_string(bytes) + " bytes at " + world_.memory.describe(address) + " is misaligned");
+  }
+  if (block_->workspace.holds(address, bytes)) return block_->workspace;
+  if (!last_region_ || !last_region_->holds(address, bytes) || (writes && !last_region_->writable)) {
+    last_region_ = world_.memory.find(address, bytes, writes);
+  }
+  if (!last_region_) refuse(writes ? "the store" : "the load", where, world_.memory.refusal(address, bytes));
+  return *last_region_;
+}
+
+uint32_t& Warp::workspace_word(uint64_t address, Where where) {
+  if (&locate(address, sizeof(uint32_t), true, where) != &block_->workspace) {
+    refuse("the atomic", where, "is outside its block's workspace");
+  }
+  return *reinterpret_cast<uint32_t*>(address);
+}
+
+void Warp::read(Access access, uint64_t address, void* to, uint64_t bytes, Where where) {
+  const Region& region = locate(address, bytes, false, where);
+  check_not_waiting(access, address, where);
+  if (region.lock) {
+    const Hold hold(region.lock);
+    std::memcpy(to, reinterpret_cast<void*>(address), bytes);
+  } else {
+    std::memcpy(to, reinterpret_cast<void*>(address), bytes);
+  }
+  if (&region == &block_->workspace) return;
+  if (access != Access::kPolled) return check_acquired(access, region, address, where);
+  uint64_t value = 0;
+  std::memcpy(&value, to, std::min<uint64_t>(bytes, sizeof value));
+  // A sum, since the order of the lanes changes.
+  poll_digest_ += ((address ^ value * 0xBF58476D1CE4E5B9) * 0x9E3779B97F4A7C15 >> 7) | 1;
+  polled_since_fence_.insert(last_poll_ = address);
+  last_poll_where_ = where;
+}
+
+// The lanes of an AMD wave share a program counter, so one that spins alone keeps the others from running.
+void Warp::check_not_waiting(Access access, uint64_t address, Where where) {
+  if (access == Access::kPolled)
+    lane_repeats_ = std::exchange(lane_last_poll_, address) == address ? lane_repeats_ + 1 : 0;
+  if (lane_repeats_ > 2 || ++lane_reads_ > kMostReads) {
+    refuse(kLoadNames[int(access)], where,
+           "spins in lane " + std::to_string(lane_) +
+               " alone, which may wait on its own wave for ever; vote on each poll");
+  }
+}
+
+// A marker precedes what it guards, so the nearest poll below an address is taken to be its guard. Without a
+// fence after that poll, only a fresh load within the same atomic block is sure to see the data.
+void Warp::check_acquired(Access access, const Region& region, uint64_t address, Where where) const {
+  const auto above = polled_since_fence_.upper_bound(address);
+  if (above == polled_since_fence_.begin() || !region.holds(*std::prev(above), 1)) return;
+  const uint64_t guard = *std::prev(above);
+  if (access == Access::kFresh && link_bytes_ > kLaneBytes && guard / link_bytes_ == address / link_bytes_)
+    return;
+  refuse(kLoadNames[int(access)], where,
+         "may read a stale " + world_.memory.describe(address) + ": no fence follows the poll of " +
+             world_.memory.describe(guard));
+}
+
+void Warp::write(Access access, uint64_t address, const void* from, uint64_t bytes, Where where) {
+  const Region& region = locate(address, bytes, true, where);
+  if (&region != &block_->workspace) {
+    stores_.push_back({address, bytes, &region, access, {}});
+    std::memcpy(stores_.back().data, from, bytes);
+  } else if (access == Access::kOrdinary) {
+    std::memcpy(reinterpret_cast<void*>(address), from, bytes);
+  } else {
+    refuse(kStoreNames[int(access)], where, "is for global memory, not the workspace");
+  }
+}
+
+// Neighbouring stores of one store_lines make one write, which the fabric cuts into the link's blocks. So do
+// ordinary stores, for speed, since nobody polls them. Each signal travels alone.
+void Warp::send_stores() {
+  std::stable_sort(stores_.begin(), stores_.end(),
+                   [](const Store& a, const Store& b) { return a.address < b.address; });
+  for (size_t next = 0; next < stores_.size();) {
+    const Store& first = stores_[next];
+    run_.clear();
+    do {
+      run_.insert(run_.end(), stores_[next].data, stores_[next].data + stores_[next].bytes);
+    } while (++next < stores_.size() && first.access != Access::kPolled &&
+             stores_[next].access == first.access && stores_[next].region == first.region &&
+             stores_[next].address == first.address + run_.size());
+    const Span to{first.address, run_.size()}, from{reinterpret_cast<uint64_t>(run_.data()), run_.size()};
+    landed_ = std::max(landed_, world_.write(*first.region, to, from, 0));
+  }
+  stores_.clear();
+}
+
+}  // namespace ubep::sim::simt

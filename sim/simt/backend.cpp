@@ -1,0 +1,51 @@
+// The simt-sim back end: the GPU kernels in the warp model.
+#include "sim/backend.h"
+
+#include "common/host/make_simt_staging.h"
+#include "sim/simt/kernels.h"
+
+namespace ubep::sim::simt {
+namespace {
+
+class Backend final : public ModelBackend<Device> {
+ public:
+  Backend(Context& context, const host::Setup& setup)
+      : ModelBackend(context, setup, {"a GPU", "warps"}),
+        staging_(host::make_simt_staging(context, device_.lanes())),
+        blocks_(host::num_blocks(context.plan, device_.lanes())),
+        overflow_(zeroed(host::overflow_bytes(staging_, blocks_))) {
+    if (!overflow_.empty()) staging_.overflow = reinterpret_cast<Address>(overflow_.data());
+  }
+
+ private:
+  void run_kernel(const ubep_call& call) override {
+    const Region overflow{"", staging_.overflow, host::overflow_bytes(staging_, blocks_)};
+    device_.run({blocks_, uint64_t(host::shared_bytes(staging_)), overflow},
+                make_kernel(device_.lanes(), context_, staging_, call));
+  }
+
+  ubep::simt::Staging staging_;
+  const int blocks_;
+  std::vector<Line> overflow_;
+};
+
+}  // namespace
+}  // namespace ubep::sim::simt
+
+namespace ubep::host {
+
+ubep_device describe(int) {
+  const sim::Options options = sim::Options::from_environment();
+  const std::string name = "model of a GPU with " + std::to_string(options.lanes) + " lanes";
+  ubep_device device =
+      sim::describe_model(name.c_str(), sim::simt::kMaxBlocks * warps_per_block(options.lanes));
+  device.workers_per_sm = warps_per_block(options.lanes);
+  device.atomic_bytes = options.link_bytes > kMarkerBytes ? options.link_bytes : 0;
+  return device;
+}
+
+std::unique_ptr<Backend> make_backend(Context& context, const Setup& setup) {
+  return std::make_unique<sim::simt::Backend>(context, setup);
+}
+
+}  // namespace ubep::host

@@ -1,0 +1,53 @@
+#include "sim/simt/device.h"
+
+#include <cstring>
+
+namespace ubep::sim::simt {
+
+using ubep::simt::kBlockThreads;
+
+Device::Device(const Options& options)
+    : lanes_(options.lanes),
+      link_bytes_(options.link_bytes),
+      world_(options, options.link_bytes, kMarkerBytes) {}
+
+void Device::run(const Grid& grid, const Kernel& kernel) {
+  // More would start only as others ended, and a kernel whose blocks wait for each other would hang.
+  if (grid.blocks < 1 || grid.blocks > kMaxBlocks) {
+    throw Violation("a launch has " + std::to_string(grid.blocks) + " blocks; 1 to " +
+                    std::to_string(kMaxBlocks) + " can be resident together");
+  }
+  const int warps_per_block = kBlockThreads / lanes_;
+  num_warps_ = grid.blocks * warps_per_block;
+  for (int warp = int(warps_.size()); warp < num_warps_; ++warp) {
+    warps_.emplace_back(world_, sites_, lanes_, link_bytes_,
+                        Place{warp / warps_per_block, warp % warps_per_block});
+  }
+  // Shared memory starts as garbage.
+  shared_memory_.assign(grid.blocks * grid.shared_bytes / sizeof shared_memory_[0],
+                        {0xA5A5A5A5A5A5A5A5, 0xA5A5A5A5A5A5A5A5});
+  const uint64_t first =
+      grid.shared_bytes ? reinterpret_cast<uint64_t>(shared_memory_.data()) : grid.overflow.first;
+  const uint64_t bytes = grid.shared_bytes ? grid.shared_bytes : grid.overflow.bytes / grid.blocks;
+  blocks_.clear();
+  for (int block = 0; block < grid.blocks; ++block) {
+    blocks_.push_back({{"the workspace", first + block * bytes, bytes}, kBlockThreads, warps_per_block});
+  }
+  kernel_ = &kernel;
+  world_.run(*this, num_warps_);
+}
+
+void Device::run(int worker) {
+  Block& block = blocks_[warps_[worker].place().block];
+  // A fiber may be dropped without unwinding, and this is small enough to own no memory.
+  const std::function<void()> body = [this, &block] { (*kernel_)(block.workspace.first); };
+  warps_[worker].run(block, body);
+}
+
+std::string Device::describe_waits() const {
+  std::string text;
+  for (int warp = 0; warp < num_warps_; ++warp) text += warps_[warp].describe_wait() + "\n";
+  return text;
+}
+
+}  // namespace ubep::sim::simt

@@ -1,0 +1,101 @@
+// One warp of the model. Each lane is a coroutine that runs alone until its next collective, so lanes are as
+// far out of step as any GPU may let them be. What they stored meanwhile then goes to the fabric.
+#pragma once
+
+#include <deque>
+#include <set>
+#include <utility>
+
+#include "sim/coroutine.h"
+#include "sim/sites.h"
+#include "sim/world.h"
+
+namespace ubep::sim::simt {
+
+enum class Collective { kSyncWarp, kSyncBlock, kFence, kBallot, kShuffle, kStoreLines, kExit };
+enum class Access { kOrdinary, kPolled, kFresh, kLines };
+
+// What the warps of one block share.
+struct Block {
+  Region workspace;  // shared memory, or what stands in for it; its accesses take effect at once
+  size_t threads = 0;
+  int live_warps = 0, waiting_warps = 0;
+  uint64_t barriers_passed = 0;
+};
+
+struct Place {
+  int block, warp;
+};
+
+class Warp {
+ public:
+  static inline thread_local Warp* running = nullptr;
+
+  // `link_bytes` is what the link writes whole.
+  Warp(World& world, Sites& sites, int lanes, uint64_t link_bytes, Place place);
+
+  // On the worker's fiber.
+  void run(Block& block, const std::function<void()>& kernel);
+  std::string describe_wait() const;
+
+  // The rest is for the running lane.
+  int lane() const { return lane_; }
+  Place place() const { return place_; }
+  int64_t clock_ns() { return world_.clock_ns(); }
+  uint64_t join(Collective collective, Where where, uint64_t argument = 0);
+  void read(Access access, uint64_t address, void* to, uint64_t bytes, Where where);
+  void write(Access access, uint64_t address, const void* from, uint64_t bytes, Where where);
+  uint32_t& workspace_word(uint64_t address, Where where);
+
+ private:
+  struct Lane {
+    explicit Lane(std::function<void()> body) : coroutine(std::move(body)) {}
+
+    Coroutine coroutine;
+    Collective collective{};
+    Where where{};
+    uint64_t argument = 0, result = 0;
+  };
+  struct Store {
+    uint64_t address, bytes;
+    const Region* region;
+    Access access;
+    uint8_t data[16];
+  };
+
+  void serve();
+  void run_lanes();
+  void check_converged() const;
+  void complete(const Lane& first);
+  void wait_for_block();
+  void send_stores();
+  const Region& locate(uint64_t address, uint64_t bytes, bool writes, Where where);
+  void check_not_waiting(Access access, uint64_t address, Where where);
+  void check_acquired(Access access, const Region& region, uint64_t address, Where where) const;
+  [[noreturn]] void refuse(const char* what, Where where, const std::string& why) const;
+
+  World& world_;
+  Sites& sites_;
+  const uint64_t link_bytes_;
+  const Place place_;
+  Block* block_ = nullptr;
+  const std::function<void()>* kernel_ = nullptr;
+
+  Coroutine scheduler_;
+  std::deque<Lane> lanes_;
+  int lane_ = 0, step_ = 1, left_in_turn_ = 0;
+  std::exception_ptr thrown_;
+  uint64_t lane_reads_ = 0, lane_repeats_ = 0, lane_last_poll_ = 0;
+
+  std::vector<Store> stores_;
+  std::vector<uint8_t> run_;
+  Tick landed_ = 0;
+  const Region* last_region_ = nullptr;
+
+  std::set<uint64_t> polled_since_fence_;
+  uint64_t poll_digest_ = 0, last_poll_ = 0;
+  Where last_poll_where_{};
+  bool at_barrier_ = false;
+};
+
+}  // namespace ubep::sim::simt
