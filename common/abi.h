@@ -38,6 +38,7 @@ typedef struct {
   // GPUs only.
   int64_t workers_per_sm;
   int64_t atomic_bytes;  // the block that its links to all other GPUs write whole, or 0
+  int64_t peer_access;   // 1 if it can map the memory of all other GPUs of its host
 } ubep_device;
 
 // Lets a peer map a window.

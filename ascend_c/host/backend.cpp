@@ -2,10 +2,11 @@
 // copies, so a graph can capture it.
 #include "common/host/backend.h"
 
-#include "ascend_c/host/stream_order.h"
+#include "ascend_c/host/streams.h"
 #include "ascend_c/host/windows.h"
 #include "ascend_c/launch.h"
 #include "ascend_c/make_staging.h"
+#include "common/host/stream_order.h"
 
 namespace ubep::ascend {
 namespace {
@@ -31,7 +32,7 @@ struct Resources {
   Windows windows;
   DeviceMemory private_memory;
   MappedMemory status;
-  StreamOrder order;
+  host::StreamOrder<Streams> order;
 };
 
 class Backend final : public host::Backend {

@@ -1,4 +1,4 @@
-// The map of one block's workspace, in words. The host draws it in common/host/make_simt_staging.h.
+// The map of one block's workspace, in words. The host draws it in common/host/gpu/make_staging.h.
 #pragma once
 
 #include "common/simt/gpu.h"

@@ -1,7 +1,7 @@
 // The simt-sim back end: the GPU kernels in the warp model.
 #include "sim/backend.h"
 
-#include "common/host/make_simt_staging.h"
+#include "common/host/gpu/make_staging.h"
 #include "sim/simt/kernels.h"
 
 namespace ubep::sim::simt {

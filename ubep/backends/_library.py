@@ -45,6 +45,7 @@ class Device(NamedTuple):
     longest_wait_ns: int = 0
     workers_per_sm: int = 0
     atomic_bytes: int = 0
+    peer_access: int = 0
 
     @property
     def location(self) -> Location:

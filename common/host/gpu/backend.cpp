@@ -1,0 +1,152 @@
+// The CUDA and ROCm back ends: a launch queues one kernel on the caller's stream. It neither waits, allocates
+// nor copies, so a graph can capture it.
+#include "common/host/backend.h"
+
+#include <unistd.h>
+
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
+#include "common/host/gpu/make_staging.h"
+#include "common/host/gpu/windows.h"
+#include "common/host/make_layout.h"
+#include "common/host/stream_order.h"
+
+namespace ubep::gpu {
+namespace {
+
+// Makes a device current, and then gives the thread its own back.
+class OnDevice {
+ public:
+  explicit OnDevice(int device) : before_(current_device()), changed_(before_ != device) {
+    if (changed_) select_device(device);
+  }
+  OnDevice(const OnDevice&) = delete;
+  ~OnDevice() noexcept(false) {
+    if (changed_ && std::uncaught_exceptions() == 0) select_device(before_);
+  }
+
+ private:
+  const int before_;
+  const bool changed_;
+};
+
+Held zeroed_pages(uint64_t bytes) {
+  Held pages(std::aligned_alloc(size_t(sysconf(_SC_PAGESIZE)), bytes), std::free);
+  if (!pages) throw std::bad_alloc();
+  std::memset(pages.get(), 0, bytes);
+  return pages;
+}
+
+// Everything that must be made and released on the device.
+struct Resources {
+  Resources(const Context& context, const host::Setup& setup, uint64_t overflow_bytes)
+      : windows(context.plan.rank, setup.devices, context.layout.window_bytes),
+        private_memory(allocate(context.layout.private_bytes + overflow_bytes)),
+        status_bytes(host::align(context.layout.status_bytes, uint64_t(sysconf(_SC_PAGESIZE)))),
+        status(zeroed_pages(status_bytes)),
+        status_on_device(map_host(status.get(), status_bytes)) {}
+
+  Windows windows;
+  Held private_memory;
+  uint64_t status_bytes;
+  Held status, status_on_device;
+  host::StreamOrder<Streams> order;
+};
+
+class Backend final : public host::Backend {
+ public:
+  Backend(Context& context, const host::Setup& setup)
+      : context_(context),
+        device_(setup.device),
+        kernel_(kernel_for(context.plan.protocol)),
+        blocks_(host::num_blocks(context.plan, kLanes)),
+        staging_(host::make_simt_staging(context, kLanes)) {
+    const OnDevice here(device_);
+    if (const int most = resident_blocks(kernel_, host::shared_bytes(staging_)); blocks_ > most) {
+      throw std::runtime_error("the kernel needs " + std::to_string(blocks_) +
+                               " blocks to run at once, but this GPU holds " + std::to_string(most) +
+                               "; lower sms=");
+    }
+    const uint64_t overflow_bytes = host::overflow_bytes(staging_, blocks_);
+    held_ = std::make_unique<Resources>(context, setup, overflow_bytes);
+    context.window = held_->windows.own();
+    context.private_memory = address_of(held_->private_memory);
+    context.status = address_of(held_->status_on_device);
+    if (overflow_bytes > 0) staging_.overflow = context.private_memory + context.layout.private_bytes;
+  }
+
+  ~Backend() override {
+    try {
+      const OnDevice here(device_);
+      held_.reset();
+    } catch (const std::runtime_error&) {
+      // The runtime has gone, and its resources with it.
+      static_cast<void>(held_.release());
+    }
+  }
+
+  ubep_ticket share() override { return held_->windows.share(); }
+
+  std::vector<Address> connect(const ubep_ticket* tickets) override {
+    const OnDevice here(device_);
+    return held_->windows.connect(tickets);
+  }
+
+  void disconnect() override {
+    const OnDevice here(device_);
+    held_->windows.disconnect();
+  }
+
+  // On a stream of its own, so that set-up waits neither for the program's work nor for other ranks' kernels.
+  void prepare(const std::vector<uint32_t>& tables) override {
+    const OnDevice here(device_);
+    const Held stream = make_stream();
+    zero(context_.window, context_.layout.window_bytes, stream.get());
+    zero(context_.private_memory, context_.layout.tables, stream.get());
+    upload(context_.tables(), tables.data(), tables.size() * kWordBytes, stream.get());
+    ubep_call call{};
+    call.operation = UBEP_PREPARE;
+    queue(call, stream.get());
+    synchronize(stream.get());
+  }
+
+  void launch(const ubep_call& call, uint64_t stream) override {
+    const OnDevice here(device_);
+    held_->order.enter(reinterpret_cast<void*>(stream));
+    queue(call, reinterpret_cast<void*>(stream));
+  }
+
+  const uint32_t* status() const override { return static_cast<const uint32_t*>(held_->status.get()); }
+
+ private:
+  void queue(ubep_call call, void* stream) {
+    void* arguments[] = {&context_, &staging_, &call};
+    gpu::launch(kernel_, blocks_, host::shared_bytes(staging_), arguments, stream);
+  }
+
+  Context& context_;
+  const int device_;
+  const void* const kernel_;
+  const int blocks_;
+  simt::Staging staging_;
+  std::unique_ptr<Resources> held_;
+};
+
+}  // namespace
+}  // namespace ubep::gpu
+
+namespace ubep::host {
+
+ubep_device describe(int device) {
+  ubep_device found = gpu::describe(device);
+  found.process = getpid();
+  return found;
+}
+
+std::unique_ptr<Backend> make_backend(Context& context, const Setup& setup) {
+  return std::make_unique<gpu::Backend>(context, setup);
+}
+
+}  // namespace ubep::host

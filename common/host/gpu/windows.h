@@ -1,0 +1,78 @@
+// The windows of a group of GPUs.
+//
+// They are in device memory, mapped by IPC handles on one host and by fabric handles across hosts. Where the
+// GPUs of a host cannot map each other at all, as on many PCIe machines, they are in pinned host memory.
+#pragma once
+
+#include <cstring>
+#include <vector>
+
+#include "common/host/gpu/runtime.h"
+#include "cpu/windows.h"
+
+namespace ubep::gpu {
+
+class Windows {
+ public:
+  Windows(int rank, const std::vector<ubep_device>& devices, uint64_t bytes)
+      : rank_(rank), devices_(devices), bytes_(bytes), held_(devices.size()) {
+    bool one_host = true, one_gpu = true, peer_access = true;
+    for (const ubep_device& device : devices) {
+      one_host = one_host && device.server == devices[rank].server;
+      one_gpu = one_gpu && device.die == devices[rank].die;
+      peer_access = peer_access && device.peer_access != 0;
+    }
+    reach_ = one_host ? Reach::kHost : Reach::kFabric;
+    if (one_host && !one_gpu && !peer_access) {
+      on_host_ = std::make_unique<cpu::Windows>(rank, int(devices.size()), bytes);
+      ticket_ = on_host_->share();
+      held_[rank] = map_host(reinterpret_cast<void*>(on_host_->own()), bytes);
+      return;
+    }
+    held_[rank] = allocate_window(bytes, reach_, ticket_);
+    const Address first = own();
+    std::memcpy(ticket_.bytes + kAddressAt, &first, sizeof first);
+  }
+
+  Address own() const { return address_of(held_[rank_]); }
+  ubep_ticket share() const { return ticket_; }
+
+  std::vector<Address> connect(const ubep_ticket* tickets) {
+    std::vector<Address> windows = on_host_ ? on_host_->connect(tickets) : std::vector<Address>(held_.size());
+    for (size_t rank = 0; rank < held_.size(); ++rank) {
+      const ubep_device &peer = devices_[rank], &self = devices_[rank_];
+      if (int(rank) == rank_) {
+        windows[rank] = own();
+      } else if (on_host_) {
+        windows[rank] = address_of(held_[rank] = map_host(reinterpret_cast<void*>(windows[rank]), bytes_));
+      } else if (peer.server == self.server && peer.process == self.process) {
+        std::memcpy(&windows[rank], tickets[rank].bytes + kAddressAt, sizeof(Address));
+        if (peer.die != self.die) enable_access_to(windows[rank]);
+      } else {
+        windows[rank] = address_of(held_[rank] = open_window(tickets[rank], bytes_, reach_));
+      }
+    }
+    return windows;
+  }
+
+  void disconnect() {
+    for (size_t rank = 0; rank < held_.size(); ++rank) {
+      if (int(rank) != rank_) held_[rank].reset();
+    }
+    if (on_host_) on_host_->disconnect();
+  }
+
+ private:
+  // A vendor's handle takes at most this much of a ticket.
+  static constexpr int kAddressAt = 64;
+
+  const int rank_;
+  const std::vector<ubep_device> devices_;
+  const uint64_t bytes_;
+  Reach reach_;
+  ubep_ticket ticket_{};
+  std::unique_ptr<cpu::Windows> on_host_;
+  std::vector<Held> held_;
+};
+
+}  // namespace ubep::gpu

@@ -1,0 +1,26 @@
+// The kernels: one for each protocol, in which every wave is a worker.
+#include <hip/hip_runtime_api.h>
+
+#include "rocm/gpu.h"
+
+// After the qualifier that gpu.h defines.
+#include "common/simt/kernel.h"
+
+namespace ubep::gpu {
+
+extern __attribute__((shared)) simt::Chunk shared_memory[];
+
+template <class Policy>
+__attribute__((global, amdgpu_flat_work_group_size(simt::kBlockThreads, simt::kBlockThreads))) void
+ubep_kernel(const Context context, const simt::Staging staging, const ubep_call call) {
+  simt::run_block<rocm::Gpu, Policy>(context, staging, call, reinterpret_cast<Address>(shared_memory));
+}
+
+const void* kernel_for(int protocol) {
+  return reinterpret_cast<const void*>(protocol == UBEP_TFF  ? ubep_kernel<Tff>
+                                       : protocol == UBEP_DC ? ubep_kernel<Dc>
+                                       : protocol == UBEP_SP ? ubep_kernel<Sp>
+                                                             : ubep_kernel<Bsp>);
+}
+
+}  // namespace ubep::gpu
