@@ -10,7 +10,7 @@ from ubep._checks import whole_number
 from ubep._group import Group
 from ubep._settings import Settings
 from ubep._together import on_every_rank
-from ubep.backends._library import BACKENDS, Backend, Device, describe
+from ubep.backends._library import Backend, Device, backend_for, describe
 from ubep.backends._native import NativeEngine
 from ubep.backends._streamed import StreamedEngine
 from ubep.backends._teardown import free_dropped
@@ -25,9 +25,8 @@ _passed: weakref.WeakKeyDictionary[Group, set[tuple[str, str]]] = weakref.WeakKe
 
 
 def make_engine(group: Group, settings: Settings) -> NativeEngine:
-    backend = BACKENDS.get(settings.backend) or next(
-        each for each in BACKENDS.values() if each.device_type == settings.device.type
-    )
+    backend = backend_for(settings.backend, settings.device.type)
+    assert backend is not None
     if backend.runtime is not None:
         free_dropped(group, settings.timeout)
     devices = on_every_rank(group, settings.timeout, lambda: _describe(backend, settings))
@@ -51,12 +50,31 @@ def make_engine(group: Group, settings: Settings) -> NativeEngine:
 def _describe(backend: Backend, settings: Settings) -> Device:
     device = describe(backend, settings.device)
     whole_number("workers", settings.workers or 1, most=device.num_workers)
+    if settings.sms is not None:
+        if not device.workers_per_sm:
+            raise ValueError(
+                f"sms={settings.sms} is for GPUs, and the {backend.name} back end has no SMs; use workers="
+            )
+        whole_number("sms", settings.sms, most=device.num_workers // device.workers_per_sm)
     return device
+
+
+def _workers(backend: Backend, devices: list[Device], rank: int, settings: Settings) -> int:
+    own = devices[rank]
+    if settings.sms is not None:
+        return settings.sms * own.workers_per_sm
+    if chosen := settings.workers or backend.profile.workers:
+        return chosen
+    if not own.workers_per_sm or own.die < 0:
+        return own.num_workers
+    # The kernels of ranks that share a GPU wait for each other, so they must all fit on it together.
+    sharing = sum((each.location, each.die) == (own.location, own.die) for each in devices)
+    return max(1, own.num_workers // own.workers_per_sm // sharing) * own.workers_per_sm
 
 
 def _native_engine(group: Group, backend: Backend, devices: list[Device], settings: Settings) -> NativeEngine:
     assert settings.topology is not None
-    workers = settings.workers or backend.profile.workers or devices[group.rank].num_workers
+    workers = _workers(backend, devices, group.rank, settings)
     choices = Choices(settings.protocol, settings.mapper, workers, settings.timeout)
     plan = make_plan(group.rank, settings.topology, settings.shapes, backend.profile, choices)
     kind = NativeEngine if backend.runtime is None else StreamedEngine

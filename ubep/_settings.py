@@ -11,7 +11,7 @@ import torch
 from ubep._checks import one_of, whole_number
 from ubep._version import __version__
 from ubep.backends._abi import DTYPES, constants
-from ubep.backends._library import BACKENDS
+from ubep.backends._library import BACKENDS, backend_for
 from ubep.backends._runtimes import refuse_in_capture, runtime
 from ubep.scheduler._mapper import MAPPERS
 from ubep.scheduler._plan import PROTOCOLS, Shapes
@@ -33,6 +33,7 @@ class Settings:
     topology: Topology | None
     timeout: float
     workers: int | None
+    sms: int | None
     capacity: int
 
     def shared(self) -> dict[str, object]:
@@ -83,7 +84,9 @@ def _experts_per_rank(first_expert: tuple[int, ...]) -> list[int]:
 
 
 def check_settings(ranks: int, shapes: Shapes, **given: Any) -> Settings:
-    workers, capacity = given["workers"], given["capacity"]
+    workers, sms, capacity = given["workers"], given["sms"], given["capacity"]
+    if workers is not None and sms is not None:
+        raise ValueError(f"sms={sms!r} and workers={workers!r} both set the number of workers; pass only one")
     if capacity is None:
         most_experts = max(_experts_per_rank(shapes.placement(ranks)))
         capacity = ranks * shapes.max_tokens * min(shapes.top_k, most_experts)
@@ -96,20 +99,21 @@ def check_settings(ranks: int, shapes: Shapes, **given: Any) -> Settings:
         topology=_topology(given["topology"], ranks),
         timeout=_timeout(given["timeout"]),
         workers=None if workers is None else whole_number("workers", workers),
+        sms=None if sms is None else whole_number("sms", sms),
         capacity=whole_number("capacity", capacity, most=_MOST_ROWS),
     )
 
 
 def _device(given: Any, backend: str) -> torch.device:
     one_of("backend", backend, ("auto", *BACKENDS))
-    served = {each.device_type: each.runtime for each in BACKENDS.values() if backend in ("auto", each.name)}
+    served = {each.device_type for each in BACKENDS.values() if backend in ("auto", each.name)}
     kind = str(given).partition(":")[0]
-    if kind not in served:
+    if kind not in served or (chosen := backend_for(backend, kind)) is None:
         choices = " or ".join(map(repr, sorted(served)))
         raise ValueError(f"backend={backend!r} does not serve device={given!r}; use device={choices}")
-    if (name := served[kind]) is not None:
+    if chosen.runtime is not None:
         # Until its runtime has loaded, torch does not know the device's name.
-        refuse_in_capture(runtime(name), "Buffer()")
+        refuse_in_capture(runtime(chosen.runtime), "Buffer()")
     return torch.empty(0, device=given).device
 
 

@@ -7,8 +7,36 @@ from typing import Any
 
 import torch
 
+# The vendor, its tool that lists GPUs, and the variable that hides them.
+_GPUS = {
+    "cuda": ("NVIDIA", "nvidia-smi", "CUDA_VISIBLE_DEVICES"),
+    "rocm": ("AMD", "rocminfo", "HIP_VISIBLE_DEVICES"),
+}
+
 
 def runtime(name: str) -> Any:
+    return _gpu_runtime(name) if name in _GPUS else _plugin_runtime(name)
+
+
+def stream_attribute(name: str) -> str:
+    """Where that runtime's streams keep their native handle."""
+    return "cuda_stream" if name in _GPUS else f"{name}_stream"
+
+
+def _gpu_runtime(name: str) -> Any:
+    vendor, tool, variable = _GPUS[name]
+    if not (torch.version.hip if name == "rocm" else torch.version.cuda):
+        raise RuntimeError(
+            f"torch {torch.__version__} is not built for {vendor} GPUs; install its build for {name}"
+        )
+    if not torch.cuda.is_available():
+        raise RuntimeError(
+            f"torch finds no {vendor} GPU, or no driver that is new enough; check `{tool}` and {variable}"
+        )
+    return torch.cuda
+
+
+def _plugin_runtime(name: str) -> Any:
     """`name` is a device type whose support for torch comes in the package `torch_<name>`."""
     package = f"torch_{name}"
     try:

@@ -15,7 +15,7 @@ from ubep.backends import _teardown
 from ubep.backends._abi import constants, ffi
 from ubep.backends._library import Backend, Device, load
 from ubep.backends._native import NativeEngine, _live
-from ubep.backends._runtimes import refuse_in_capture, runtime
+from ubep.backends._runtimes import refuse_in_capture, runtime, stream_attribute
 from ubep.scheduler._plan import Plan
 
 
@@ -32,7 +32,9 @@ class StreamedEngine(NativeEngine):
         weakref.finalize(self, self._teardown.drop).atexit = False
         _close_at_exit()
         super().__init__(group, backend, device, devices, plan)
-        self._launch = self._on_stream = _StreamLaunch(self._launch, self._runtime.current_stream, device)
+        self._launch = self._on_stream = _StreamLaunch(
+            self._launch, self._runtime.current_stream, device, stream_attribute(backend.runtime)
+        )
 
     def _own(self, buffer: Any) -> None:
         self._teardown.buffer = buffer
@@ -97,12 +99,13 @@ def _close_at_exit() -> None:
 class _StreamLaunch:
     """Launches on the stream that is current at that moment. It must not keep its engine alive."""
 
-    def __init__(self, launch: Any, current_stream: Any, device: torch.device) -> None:
+    def __init__(self, launch: Any, current_stream: Any, device: torch.device, handle: str) -> None:
         self._launch, self._current_stream, self._device = launch, current_stream, device
+        self._handle = handle
         self.stream: Any = None
 
     def __call__(self, buffer: Any, call: bytes, _: int) -> Any:
         self.stream = self._current_stream(self._device)
         # torch_npu submits operators from a thread, and reading the handle waits until it has submitted all.
         # So the handle is never kept, and no operator comes between this and the launch.
-        return self._launch(buffer, call, self.stream.npu_stream)
+        return self._launch(buffer, call, getattr(self.stream, self._handle))

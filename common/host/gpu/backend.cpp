@@ -140,6 +140,7 @@ class Backend final : public host::Backend {
 namespace ubep::host {
 
 ubep_device describe(int device) {
+  const gpu::OnDevice here(device);
   ubep_device found = gpu::describe(device);
   found.process = getpid();
   return found;

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <string_view>
 
 #include "common/simt/staging.h"
 
@@ -19,7 +20,13 @@ extern const int kLanes;
 int current_device();
 void select_device(int device);
 
-// Fills in all but `process`. `num_workers` counts one block on each SM, which is always resident.
+// A device's `die`, from a name that every process gives it.
+inline int64_t identity_of(std::string_view name) {
+  return int64_t(std::hash<std::string_view>()(name) >> 1);
+}
+
+// Of the current device. Fills in all but `process`. `num_workers` counts one block on each SM, which is
+// always resident.
 ubep_device describe(int device);
 
 Held allocate(uint64_t bytes);
@@ -28,6 +35,11 @@ Held map_host(void* first, uint64_t bytes);
 
 // How the ranks of a group reach each other's windows.
 enum class Reach { kHost, kFabric };
+
+// A vendor's handle takes at most this much of a ticket.
+constexpr size_t kHandleBytes = 64;
+// An IPC handle exposes whole pages of this size, so a window must share none with other memory.
+constexpr uint64_t kIpcPageBytes = 2 << 20;
 
 // A window stays coherent while a kernel polls it.
 Held allocate_window(uint64_t bytes, Reach reach, ubep_ticket& ticket);

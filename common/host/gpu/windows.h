@@ -45,7 +45,8 @@ class Windows {
         windows[rank] = own();
       } else if (on_host_) {
         windows[rank] = address_of(held_[rank] = map_host(reinterpret_cast<void*>(windows[rank]), bytes_));
-      } else if (peer.server == self.server && peer.process == self.process) {
+      } else if (peer.server == self.server && peer.process == self.process &&
+                 (reach_ == Reach::kHost || peer.die == self.die)) {
         std::memcpy(&windows[rank], tickets[rank].bytes + kAddressAt, sizeof(Address));
         if (peer.die != self.die) enable_access_to(windows[rank]);
       } else {
@@ -63,8 +64,7 @@ class Windows {
   }
 
  private:
-  // A vendor's handle takes at most this much of a ticket.
-  static constexpr int kAddressAt = 64;
+  static constexpr size_t kAddressAt = kHandleBytes;
 
   const int rank_;
   const std::vector<ubep_device> devices_;
