@@ -36,9 +36,11 @@ class RowMover {
   UBEP_FN void send_row(Address address, const Frame& frame, Stamp stamp) const {
     const bool atomic = context_.plan.atomic_blocks != 0;
     const int bytes = atomic ? frame.blocks * frame.block_bytes : frame.flag_bytes + frame.bytes;
-    Send job{address, Grid(frame), stamp, ceil_div(bytes, kChunkBytes), atomic, 0};
+    // Nobody polls a row under `bsp`: one drain before its barrier covers them all.
+    const bool marker_last = !atomic && context_.plan.protocol != UBEP_BSP;
+    Send job{address, Grid(frame), stamp, ceil_div(bytes, kChunkBytes), marker_last, 0};
     stream_token(job.positions, job);
-    if (atomic) return;
+    if (!marker_last) return;
     Gpu::fence();  // pairs with the one in poll_cells
     if (Gpu::lane() == 0) Gpu::template signal<uint64_t>(address, job.marker);
   }
@@ -86,14 +88,14 @@ class RowMover {
     Grid grid;
     Stamp stamp;
     int positions;
-    bool atomic;
-    uint64_t marker;  // held back by lane 0 where blocks are not atomic
+    bool marker_last;
+    uint64_t marker;  // which lane 0 then holds back
 
     UBEP_FN int chunk_for(int position) const { return greater(grid.chunk_at(position), 0); }
     UBEP_FN void use(int position, Chunk chunk) {
       const bool first_of_block = grid.within_block(position) == 0;
       if (first_of_block && (grid.flag_chunks != 0 || chunk.low == stamp.from)) chunk.low = stamp.to;
-      const bool hold = !atomic && position == 0;
+      const bool hold = marker_last && position == 0;
       Gpu::store_lines(address + position * kChunkBytes, chunk, position < positions && !hold);
       if (!hold) return;
       marker = chunk.low;
