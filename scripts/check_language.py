@@ -22,7 +22,8 @@ from clang.cindex import (  # type: ignore[import-untyped]
 )
 
 DEVICE_FOLDERS = ("ascend_c", "common")
-HOST_CODE = ("common/host", "common/abi.h", "ascend_c/host", "ascend_c/make_staging.h")
+# Host code, and the GPUs' worker.
+EXEMPT = ("common/host", "common/abi.h", "ascend_c/host", "ascend_c/make_staging.h", "common/simt")
 HOST_FUNCTION = "launch"
 ALLOWED_INCLUDES = ("kernel_operator.h", "stdint.h")
 
@@ -135,7 +136,7 @@ class Check:
         self.files = {
             str(path)
             for path in found
-            if path.suffix in (".h", ".asc") and not any(path.is_relative_to(root / at) for at in HOST_CODE)
+            if path.suffix in (".h", ".asc") and not any(path.is_relative_to(root / at) for at in EXEMPT)
         }
         self.problems: set[tuple[str, int, str]] = set()
         self.functions: dict[str, Cursor] = {}
