@@ -1,4 +1,4 @@
-"""Calls on two ranks that together reach every sync of the Ascend kernels, for scripts/remove_syncs.py."""
+"""Calls on two ranks that together reach every sync of the kernels, for scripts/remove_syncs.py."""
 
 import contextlib
 import ctypes
@@ -16,44 +16,46 @@ from ubep.backends._abi import FOLDER, constants
 SENTINEL = 0xFFE5FFC3FFA1FF87 - 2**64
 
 
-def buffer(setup, group, protocol):
+def buffer(setup, group, backend, protocol):
     setup.timeout = 5.0  # a kernel that lacks a sync may wait for ever
-    return together(group, setup.buffer(group, "ascend-sim", protocol))
+    return together(group, setup.buffer(group, backend, protocol))
 
 
-def trips(group, protocol, setup, tokens):
-    with buffer(setup, group, protocol) as ep:
+def trips(group, backend, protocol, setup, tokens):
+    with buffer(setup, group, backend, protocol) as ep:
         for seed, quant in enumerate([None, "int8"]):
             round_trip(ep, group, setup.inputs(tokens, seed), quant)
 
 
-def small(group, protocol):
-    trips(group, protocol, Setup(num_experts=4, hidden=600), [4, 3])
+def small(group, backend, protocol):
+    trips(group, backend, protocol, Setup(num_experts=4, hidden=600), [4, 3])
 
 
-def one_worker_wraps_its_ring(group, protocol):
+def one_worker_wraps_its_ring(group, backend, protocol):
     setup = Setup(num_experts=24, hidden=300, top_k=3, max_tokens=40, dtype=torch.float16, workers=1)
-    trips(group, protocol, setup, [40, 33])
+    trips(group, backend, protocol, setup, [40, 33])
 
 
-def rows_of_several_tiles(group, protocol):
-    trips(group, protocol, Setup(num_experts=2, hidden=20000, dtype=torch.float32, workers=2), [3, 2])
+def rows_of_several_tiles(group, backend, protocol):
+    trips(
+        group, backend, protocol, Setup(num_experts=2, hidden=20000, dtype=torch.float32, workers=2), [3, 2]
+    )
 
 
-def routing_of_several_tiles(group, protocol):
-    trips(group, protocol, Setup(num_experts=32, top_k=16, max_tokens=200), [200, 0])
+def routing_of_several_tiles(group, backend, protocol):
+    trips(group, backend, protocol, Setup(num_experts=32, top_k=16, max_tokens=200), [200, 0])
 
 
-def notes_of_several_blocks(group, protocol):
+def notes_of_several_blocks(group, backend, protocol):
     setup = Setup(num_experts=512, top_k=4, max_tokens=8)
-    with buffer(setup, group, protocol) as ep:
+    with buffer(setup, group, backend, protocol) as ep:
         for seed in range(4):
             dispatch(ep, group, setup.inputs([8, 8], seed))
 
 
-def masks_and_ids(group, protocol):
+def masks_and_ids(group, backend, protocol):
     setup = Setup(num_experts=6, top_k=3, max_tokens=70)
-    with buffer(setup, group, protocol) as ep:
+    with buffer(setup, group, backend, protocol) as ep:
         for shape in [(70,), (70, 3)]:
             for dtype in (torch.int32, torch.int64):
                 inputs = setup.inputs([70, 70])
@@ -62,9 +64,9 @@ def masks_and_ids(group, protocol):
                 round_trip(ep, group, inputs)
 
 
-def rows_of_sentinels_and_zeros(group, protocol):
+def rows_of_sentinels_and_zeros(group, backend, protocol):
     setup = Setup(num_experts=2, hidden=1024)
-    with buffer(setup, group, protocol) as ep:
+    with buffer(setup, group, backend, protocol) as ep:
         for seed, marker in enumerate([SENTINEL, 0] * 2):
             inputs = setup.inputs([4, 4], seed)
             for x in inputs.xs:
@@ -72,11 +74,11 @@ def rows_of_sentinels_and_zeros(group, protocol):
             round_trip(ep, group, inputs, identity=True)
 
 
-def a_failed_call(group, protocol):
+def a_failed_call(group, backend, protocol):
     setup = Setup(num_experts=4, hidden=300)
     good, bad = setup.inputs([4, 4]), setup.inputs([4, 4])
     bad.ids[1][0, 0] = 4
-    with buffer(setup, group, protocol) as ep:
+    with buffer(setup, group, backend, protocol) as ep:
         got = dispatch(ep, group, good)
         # As under graph replay, the kernels run on after the fault. An error of the model still raises.
         launch, failed = ep._engine._launch, constants.UBEP_FAILED
@@ -88,27 +90,44 @@ def a_failed_call(group, protocol):
             raise_any_fault()
 
 
-KINDS = [
-    small,
-    rows_of_sentinels_and_zeros,
-    a_failed_call,
-    notes_of_several_blocks,
-    masks_and_ids,
-    one_worker_wraps_its_ring,
-    rows_of_several_tiles,
-    routing_of_several_tiles,
-]
-CASES = {
-    f"{kind.__name__}[{protocol}]": functools.partial(kind, protocol=protocol)
-    for kind in KINDS
-    for protocol in PROTOCOLS
+def a_bad_id_among_many(group, backend, protocol):
+    """The worker that keeps the ids drains for longest, so it first sees the alarm after its last drain."""
+    setup = Setup(num_experts=32, top_k=16, max_tokens=200)
+    inputs = setup.inputs([0, 200])
+    inputs.ids[1][0, 0] = 32
+    with buffer(setup, group, backend, protocol) as ep, pytest.raises(ubep.CommError, match="expert id 32"):
+        dispatch(ep, group, inputs)
+
+
+KINDS = {
+    "ascend-sim": [
+        small,
+        rows_of_sentinels_and_zeros,
+        a_failed_call,
+        notes_of_several_blocks,
+        masks_and_ids,
+        one_worker_wraps_its_ring,
+        rows_of_several_tiles,
+        routing_of_several_tiles,
+    ],
+    "simt-sim": [rows_of_sentinels_and_zeros, a_bad_id_among_many],
 }
+CASES = {
+    backend: {
+        f"{kind.__name__}[{protocol}]": functools.partial(kind, backend=backend, protocol=protocol)
+        for kind in kinds
+        for protocol in PROTOCOLS
+    }
+    for backend, kinds in KINDS.items()
+}
+# A link without atomic blocks needs every fence.
+OPTIONS = {"UBEP_SIM_TEAR": "0", "UBEP_SIM_LANES": "32", "UBEP_SIM_LINK_BYTES": "8"}
 
 
 @contextlib.contextmanager
-def without(syncs):
+def without(backend, syncs):
     """Buffers made inside skip those calls. Gives a list, which in the end has the ones that they reached."""
-    model = ctypes.CDLL(str(FOLDER / "libubep_ascend_sim.so"))
+    model = ctypes.CDLL(str(FOLDER / f"libubep_{backend.replace('-', '_')}.so"))
     model._ubep_sim_syncs_reached.restype = ctypes.c_char_p
     model._ubep_sim_remove_syncs("\n".join(syncs).encode())
     reached = []
@@ -119,7 +138,7 @@ def without(syncs):
         model._ubep_sim_remove_syncs(b"")
 
 
-def run(group, case, removed, seed):
-    with without(removed) as reached, mock.patch.dict(os.environ, UBEP_SIM_SEED=str(seed), UBEP_SIM_TEAR="0"):
-        CASES[case](group)
+def run(group, backend, case, removed, seed):
+    with without(backend, removed) as reached, mock.patch.dict(os.environ, OPTIONS, UBEP_SIM_SEED=str(seed)):
+        CASES[backend][case](group)
     return reached

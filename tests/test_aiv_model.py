@@ -339,11 +339,11 @@ def test_compares_give_the_low_bit_first(probe):
 @pytest.mark.ranks(1)
 def test_a_violation_reaches_python_and_ends_the_buffer(group):
     setup = Setup(num_experts=2)
-    with sync_workload.without([]) as reached, setup.buffer(group, "ascend-sim", "tff") as ep:
+    with sync_workload.without("ascend-sim", []) as reached, setup.buffer(group, "ascend-sim", "tff") as ep:
         dispatch(ep, group, setup.inputs([4]))
     message = r"stopped rank 0: core \d: .* at ascend_c/\w+\.h:\d+ .*; order them with the event MTE2_V"
     with (
-        sync_workload.without([call for call in reached if "<MTE2_V>" in call]),
+        sync_workload.without("ascend-sim", [call for call in reached if "<MTE2_V>" in call]),
         setup.buffer(group, "ascend-sim", "tff") as ep,
     ):
         for _ in range(2):

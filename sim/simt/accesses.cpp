@@ -13,6 +13,8 @@ constexpr const char* kStoreNames[] = {"store", "signal", "", "store_lines"};
 constexpr uint64_t kMostReads = 1 << 24;
 // One store of a lane is always whole, which makes no block.
 constexpr uint64_t kLaneBytes = 8;
+// The smallest block that starts with a marker.
+constexpr uint64_t kLineBytes = 64;
 
 }  // namespace
 
@@ -75,13 +77,27 @@ void Warp::check_acquired(Access access, const Region& region, uint64_t address,
   if (access == Access::kFresh && link_bytes_ > kLaneBytes && guard / link_bytes_ == address / link_bytes_)
     return;
   refuse(kLoadNames[int(access)], where,
-         "may read a stale " + world_.memory.describe(address) + ": no fence follows the poll of " +
+         "may read stale bytes at " + world_.memory.describe(address) + ": no fence follows the poll of " +
              world_.memory.describe(guard));
+}
+
+// The sender's side of that. A marker that is signalled travels alone, so only a fence keeps it behind the
+// rest of its block.
+void Warp::check_released(Access access, uint64_t address, uint64_t bytes, Where where) {
+  if (address % kLineBytes != 0) {
+    lines_since_fence_.insert(address / kLineBytes);
+  } else if (access == Access::kPolled && bytes == kLaneBytes &&
+             lines_since_fence_.count(address / kLineBytes) != 0) {
+    refuse("signal", where,
+           "may overtake what its marker at " + world_.memory.describe(address) +
+               " guards: no fence follows the stores to those bytes");
+  }
 }
 
 void Warp::write(Access access, uint64_t address, const void* from, uint64_t bytes, Where where) {
   const Region& region = locate(address, bytes, true, where);
   if (&region != &block_->workspace) {
+    check_released(access, address, bytes, where);
     stores_.push_back({address, bytes, &region, access, {}});
     std::memcpy(stores_.back().data, from, bytes);
   } else if (access == Access::kOrdinary) {

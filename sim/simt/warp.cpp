@@ -1,6 +1,8 @@
 // Lanes and their collectives. accesses.cpp has their loads and stores.
 #include "sim/simt/warp.h"
 
+#include <cstring>
+
 namespace ubep::sim::simt {
 namespace {
 
@@ -22,6 +24,7 @@ void Warp::run(Block& block, const std::function<void()>& kernel) {
   last_poll_ = poll_digest_ = 0;
   stores_.clear();
   polled_since_fence_.clear();
+  lines_since_fence_.clear();
   // A launch that broke a rule has left them anywhere.
   for (Lane& lane : lanes_) {
     if (lane.collective != Collective::kExit) lane.coroutine.restart();
@@ -75,7 +78,8 @@ void Warp::check_converged() const {
   const Lane& first = lanes_[0];
   int index = 0;
   for (const Lane& lane : lanes_) {
-    if (lane.collective != first.collective || lane.where.line != first.where.line) {
+    if (lane.collective != first.collective || lane.where.line != first.where.line ||
+        (lane.where.file != first.where.file && std::strcmp(lane.where.file, first.where.file) != 0)) {
       throw Violation("block " + std::to_string(place_.block) + ", warp " + std::to_string(place_.warp) +
                       ": lane 0 is at " + describe(first) + " but lane " + std::to_string(index) + " is at " +
                       describe(lane) + "; every lane must reach a collective");
@@ -102,6 +106,7 @@ void Warp::complete(const Lane& first) {
     if (sites_[sites_.find(kNames[int(Collective::kFence)], first.where)].is_removed) return;
     world_.wait_until(landed_ + 1);
     polled_since_fence_.clear();
+    if (!lines_since_fence_.empty()) lines_since_fence_.clear();
   }
 }
 

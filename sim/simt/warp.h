@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <set>
+#include <unordered_set>
 #include <utility>
 
 #include "sim/coroutine.h"
@@ -72,6 +73,7 @@ class Warp {
   const Region& locate(uint64_t address, uint64_t bytes, bool writes, Where where);
   void check_not_waiting(Access access, uint64_t address, Where where);
   void check_acquired(Access access, const Region& region, uint64_t address, Where where) const;
+  void check_released(Access access, uint64_t address, uint64_t bytes, Where where);
   [[noreturn]] void refuse(const char* what, Where where, const std::string& why) const;
 
   World& world_;
@@ -93,6 +95,7 @@ class Warp {
   const Region* last_region_ = nullptr;
 
   std::set<uint64_t> polled_since_fence_;
+  std::unordered_set<uint64_t> lines_since_fence_;  // that have been written past their marker
   uint64_t poll_digest_ = 0, last_poll_ = 0;
   Where last_poll_where_{};
   bool at_barrier_ = false;
