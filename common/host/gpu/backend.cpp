@@ -24,7 +24,11 @@ class OnDevice {
   }
   OnDevice(const OnDevice&) = delete;
   ~OnDevice() noexcept(false) {
-    if (changed_ && std::uncaught_exceptions() == 0) select_device(before_);
+    try {
+      if (changed_) select_device(before_);
+    } catch (const std::runtime_error&) {
+      if (std::uncaught_exceptions() == 0) throw;  // else the first error says more
+    }
   }
 
  private:
