@@ -9,6 +9,8 @@ import os
 import pytest
 from ranks import LocalRanks
 
+from ubep.backends import _library
+
 BACKENDS = ["cpu", "ascend-sim"]
 
 
@@ -20,9 +22,21 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): run on every rank of a group of each size")
 
 
+def device_backends(config):
+    """The chosen back ends whose calls are queued on a device."""
+    chosen = config.getoption("backend") or []
+    return [name for name, each in _library.BACKENDS.items() if name in chosen and each.runtime]
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path.name == "test_graphs.py" and not device_backends(config) else None
+
+
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize("backend", metafunc.config.getoption("backend") or BACKENDS)
+    if "device_backend" in metafunc.fixturenames:
+        metafunc.parametrize("device_backend", device_backends(metafunc.config))
     if marker := metafunc.definition.get_closest_marker("ranks"):
         metafunc.parametrize("group", marker.args, ids=lambda size: f"{size}ranks", indirect=True)
 

@@ -24,6 +24,8 @@ def take_device(backend: Backend, local_rank: int) -> torch.device:
     count = devices.device_count()
     # A launcher may show each rank only its own device.
     index = local_rank if count > 1 else 0
+    if backend.runtime != "npu":  # processes can share a GPU, by turns
+        index %= count
     if index >= count:
         raise RuntimeError(f"this host has more ranks than its {count} {kind} devices; start one on each")
     devices.set_device(index)

@@ -1,7 +1,7 @@
 """What the benchmark times, and the checks on what each contender returns."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,6 +12,14 @@ from ubep._bench.workload import NUM_BATCHES, Batch, Shape
 
 # The largest step between quantised values, as no row exceeds 1.
 _STEPS = {"int8": 1 / 127, "fp8": 32 / 448}
+
+
+class Expected(NamedTuple):
+    """One rank's round trip with experts that differ."""
+
+    rows: reference.Rows
+    y: torch.Tensor  # the experts' output, on the device
+    combined: torch.Tensor
 
 
 class Case:
@@ -29,18 +37,21 @@ class Case:
         self.combined = [workload.combined(batch, quant, with_gain=False) for batch in self.batches]
         self.inputs = [Batch(*(each.to(device.device) for each in batch)) for batch in self.batches]
 
+    def expected(self, index: int) -> Expected:
+        batches = self.everyone[index]
+        xs, ids = [batch.x for batch in batches], [batch.expert_ids for batch in batches]
+        want = reference.dispatch(xs, ids, self.shape.num_experts, self.rank, quant=self.quant)
+        rows = workload.dequantize(want.x, want.scales, self.shape.dtype)
+        local = len(want.counts)
+        experts = (torch.arange(local) + self.rank * local).repeat_interleave(want.counts)
+        y = (rows * workload.gain(experts, rows.dtype)).to(self.device.device)
+        return Expected(want, y, workload.combined(self.batches[index], self.quant, with_gain=True))
+
     def check(self, contenders: Sequence["RoundTrip"]) -> None:
         """Run every batch through each contender, with experts that differ. Collective."""
-        for index, batches in enumerate(self.everyone):
-            xs, ids = [batch.x for batch in batches], [batch.expert_ids for batch in batches]
-            want = reference.dispatch(xs, ids, self.shape.num_experts, self.rank, quant=self.quant)
-            rows = workload.dequantize(want.x, want.scales, self.shape.dtype)
-            local = len(want.counts)
-            experts = (torch.arange(local) + self.rank * local).repeat_interleave(want.counts)
-            y = (rows * workload.gain(experts, rows.dtype)).to(self.device.device)
-            rows = rows.to(self.device.device)
-            batch = self.batches[index]
-            combined = workload.combined(batch, self.quant, with_gain=True)
+        for index, batch in enumerate(self.batches):
+            want, y, combined = self.expected(index)
+            rows = workload.dequantize(want.x, want.scales, self.shape.dtype).to(self.device.device)
             for contender in contenders:
                 x, expert_ids, weights = contender.inputs[index]
                 got = contender.ep.dispatch(x, expert_ids, quant=self.quant)

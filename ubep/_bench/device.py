@@ -13,7 +13,7 @@ from ubep._channels import SETUP_TIMEOUT
 from ubep._group import Group
 from ubep._own_device import local_rank, take_device
 from ubep._together import on_every_rank
-from ubep.backends._library import BACKENDS, Backend, load
+from ubep.backends._library import BACKENDS, Backend, describe, load
 from ubep.backends._runtimes import runtime
 
 Call = Callable[[], torch.Tensor]
@@ -49,22 +49,22 @@ class Accelerator:
         assert backend.runtime is not None
         self.device = device
         self.is_npu = backend.runtime == "npu"
-        self._runtime = runtime(backend.runtime)
-        self.name: str = self._runtime.get_device_name(device)
-        self.free_bytes: int = self._runtime.mem_get_info(device)[0]
+        self.runtime = runtime(backend.runtime)
+        self.name: str = self.runtime.get_device_name(device)
+        self.free_bytes: int = self.runtime.mem_get_info(device)[0]
 
     def calls_per_turn(self, shape: Shape) -> int:
         return 8 * NUM_BATCHES
 
     def synchronize(self) -> None:
-        self._runtime.synchronize(self.device)
+        self.runtime.synchronize(self.device)
 
     def time(self, call: Call, warm_up: int, calls: int) -> tuple[list[float], torch.Tensor]:
         """Return the mean seconds of `calls` calls, and the result of one more.
 
         An event between the calls would cost the host about as much as a launch.
         """
-        start, end = (self._runtime.Event(enable_timing=True) for _ in range(2))
+        start, end = (self.runtime.Event(enable_timing=True) for _ in range(2))
         for _ in range(warm_up):
             call()
         start.record()
@@ -109,6 +109,14 @@ def take(group: Group, name: str) -> Device:
         return take_device(backend, place)
 
     try:
-        return Accelerator(backend, on_every_rank(group, SETUP_TIMEOUT, step)[group.rank])
+        devices = on_every_rank(group, SETUP_TIMEOUT, step)
+        device = devices[group.rank]
+        found = on_every_rank(group, SETUP_TIMEOUT, lambda: describe(backend, device))
+        if len({(each.location, each.die) for each in found}) < group.size:
+            raise RuntimeError(
+                "several processes would take turns on one device; start one on each, or on a GPU "
+                "use --ranks without a launcher"
+            )
+        return Accelerator(backend, device)
     except RuntimeError as error:
         raise ValueError(f"--backend {name}: {error}") from error

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import ubep
-from ubep._bench import baseline, cann_ops
+from ubep._bench import baseline, cann_ops, deep_ep
 from ubep._bench.contenders import Case, Contender, OpsRoundTrip, PlainCopy, RoundTrip, rows_needed
 from ubep._bench.device import Accelerator, Device
 from ubep._bench.options import protocols
@@ -49,6 +49,7 @@ class Lineup:
         group, device = self._group, self._device
         buffers = self._buffers(shape, everyone, stack)
         ops = self._ops(shape, everyone, stack) if self._with_ops else {}
+        rival = self._deep_ep(shape, everyone, stack)
         baselines = {
             name: baseline.Baseline(each, group.size, shape.num_experts, device.device, for_npu=device.is_npu)
             for name, each in self._transports.items()
@@ -62,6 +63,8 @@ class Lineup:
             twin = None if self._options.workers else ours.get("auto")
             if quant in cann_ops.QUANT_MODES:
                 round_trips += [OpsRoundTrip(name, ep, case, twin) for name, ep in ops.items()]
+            if rival and quant is None:
+                round_trips.append(deep_ep.DeepEpRoundTrip("deepep", rival, case))
             round_trips += [RoundTrip(name, ep, case) for name, ep in baselines.items()]
             case.check(round_trips)
             contenders += round_trips
@@ -82,6 +85,32 @@ class Lineup:
             protocol: stack.enter_context(ubep.Buffer(self._group, *sizes, protocol=protocol, **settings))
             for protocol in protocols(options)
         }
+
+    def _deep_ep(self, shape: Shape, everyone: Everyone, stack: ExitStack) -> deep_ep.DeepEp | None:
+        group, device = self._group, self._device
+        if not isinstance(device, Accelerator) or device.is_npu:
+            return None
+        if not all(group.all_gather(find_spec("deep_ep") is not None)):
+            self._notes[:] = dict.fromkeys([*self._notes, "DeepEP is left out: it is not installed."])
+            return None
+        if not (reason := deep_ep.outside_the_limits(shape, group.size)):
+            made: list[deep_ep.DeepEp] = []
+            x, expert_ids, weights = (each.to(device.device) for each in everyone[0][group.rank])
+
+            def round_trip() -> None:
+                got = made[0].dispatch(x, expert_ids)
+                made[0].combine(got.x, got.handle, weights)
+
+            # Which widths and links it takes depends on its build, so only trying tells.
+            steps = lambda: made.append(deep_ep.DeepEp(shape, group.size, stack)), round_trip
+            try:
+                for step in steps:
+                    on_every_rank(group, SETUP_TIMEOUT, step)
+                return made[0]
+            except Exception as error:
+                reason = str(error)
+        self._notes.append(f"DeepEP is left out of {shape}: {reason}.")
+        return None
 
     def _ops(self, shape: Shape, everyone: Everyone, stack: ExitStack) -> dict[str, cann_ops.CannOps]:
         group = self._group

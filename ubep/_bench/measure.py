@@ -1,6 +1,7 @@
 """One run of the benchmark: set up, check, and time the contenders in turns."""
 
 import argparse
+import functools
 import itertools
 import os
 from collections.abc import Callable, Sequence
@@ -12,11 +13,11 @@ import numpy as np
 import torch
 
 import ubep
-from ubep._bench import host, report, routing, workload
+from ubep._bench import host, one_device, report, routing, workload
 from ubep._bench.contenders import Contender, rows_needed
 from ubep._bench.device import Accelerator, Device, take
-from ubep._bench.lineup import Lineup
-from ubep._bench.options import protocols
+from ubep._bench.lineup import Everyone, Lineup
+from ubep._bench.options import PROTOCOLS, protocols
 from ubep._bench.workload import NUM_BATCHES, Shape
 from ubep._channels import MpiChannel
 from ubep._errors import CommError
@@ -31,6 +32,9 @@ _MIN_ROUNDS = 3
 def measure(group: Group, options: argparse.Namespace) -> dict[str, Any]:
     """Return what `--json` prints. Collective; a bad option raises ValueError on every rank."""
     _check_same_options(group, options)
+    if options.ranks:
+        one_device.prepare(group, options)
+    ranks = options.ranks or group.size
     device = take(group, options.backend)
     if options.plot:
         _on_rank_0(group, lambda: report.check_plot(options.plot))
@@ -38,24 +42,29 @@ def measure(group: Group, options: argparse.Namespace) -> dict[str, Any]:
     places = group.all_gather(host.here())
     notes: list[str] = []
     free_bytes = min(group.all_gather(device.free_bytes)) if isinstance(device, Accelerator) else None
-    shapes = _that_fit(workload.shapes(options, recording, group.size), places, free_bytes, options, notes)
+    if options.ranks and free_bytes:
+        places, free_bytes = places * ranks, free_bytes // ranks
+    shapes = _that_fit(workload.shapes(options, recording, ranks), places, free_bytes, options, notes)
     results = []
     with ExitStack() as run:
         conditions = _conditions(group, device, places, options, notes, run)
         progress = run.enter_context(report.ShapeProgress(len(shapes), show=group.rank == 0))
-        lineup = Lineup(group, options, device, notes, run)
+        if options.ranks:
+            assert isinstance(device, Accelerator)
+            shared = one_device.OneDevice(options, device)
+            measure_shape, conditions["workers"] = shared.measure, shared.workers
+            notes.append("One GPU shows what a protocol costs, but nothing about links between GPUs.")
+        else:
+            lineup = Lineup(group, options, device, notes, run)
+            measure_shape = functools.partial(
+                _measure_shape, group, device, lineup, options.seconds, progress
+            )
         for shape in shapes:
             progress.begin(str(shape))
             source = recording or options.routing
-            everyone = [workload.batches(shape, source, group.size, i) for i in range(NUM_BATCHES)]
-            with ExitStack() as stack:
-                contenders = lineup.contenders(shape, everyone, stack)
-                calls = device.calls_per_turn(shape) if options.seconds else NUM_BATCHES
-                rounds = _time(group, device, contenders, calls, options.seconds, progress)
-                rows, seconds = rows_needed(everyone, shape), np.concatenate(rounds, axis=2)
-                results.append(report.summarize(shape, rows, contenders, seconds, len(rounds) * calls))
-            del contenders
-    if group.size == 1:
+            everyone = [workload.batches(shape, source, ranks, i) for i in range(NUM_BATCHES)]
+            results.append(measure_shape(shape, everyone))
+    if ranks == 1:
         notes.append("One rank sends nothing to others. Try: mpirun -n 2 ubep bench")
     if not isinstance(device, Accelerator):
         notes.append("Ratios on a CPU predict nothing about NPUs or GPUs.")
@@ -63,13 +72,31 @@ def measure(group: Group, options: argparse.Namespace) -> dict[str, Any]:
         "ubep": ubep.__version__,
         "torch": torch.__version__,
         "cpu": host.cpu_name(),
-        "ranks": group.size,
+        "ranks": ranks,
+        "one_device": bool(options.ranks),
         **conditions,
         "dtype": options.dtype,
         "routing": options.routing,
         "shapes": results,
         "notes": notes,
     }
+
+
+def _measure_shape(
+    group: Group,
+    device: Device,
+    lineup: Lineup,
+    budget: float,
+    progress: report.ShapeProgress,
+    shape: Shape,
+    everyone: Everyone,
+) -> dict[str, Any]:
+    with ExitStack() as stack:
+        contenders = lineup.contenders(shape, everyone, stack)
+        calls = device.calls_per_turn(shape) if budget else NUM_BATCHES
+        rounds = _time(group, device, contenders, calls, budget, progress)
+        rows, seconds = rows_needed(everyone, shape), np.concatenate(rounds, axis=2)
+        return report.summarize(shape, rows, contenders, seconds, len(rounds) * calls)
 
 
 def _conditions(
@@ -135,7 +162,11 @@ def _that_fit(
         inputs_bytes = NUM_BATCHES * (len(places) + 1) * shape.rows_bytes // shape.top_k
         needed_bytes = copies * shape.rows_bytes + inputs_bytes + 8 * shape.tokens * shape.num_experts
         needs = [("rank", needed_bytes, memory_bytes)]
-        if device_bytes is not None:
+        if device_bytes is not None and options.ranks:
+            # For each protocol a window, and for each row format its graph's outputs.
+            each = 4 + (NUM_BATCHES + 3) * (1 + len(set(options.quant or ())))
+            needs.append(("device's share", len(PROTOCOLS) * each * shape.rows_bytes, device_bytes))
+        elif device_bytes is not None:
             # There the unused rows of an output take memory too.
             output_bytes = shape.capacity(len(places)) * shape.hidden * shape.dtype.itemsize
             outputs = 6 + 2 * len(protocols(options)) + 2 * NUM_BATCHES * bool(options.quant)

@@ -50,8 +50,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also time these quantised dispatches",
     )
     add("--cann", action="store_true", help="also time ubep.cann, as is always done on an NPU")
-    add("--backend", default="auto", help="ubep's back end, such as ascend (default: auto, which is cpu)")
-    add("--workers", type=_count, metavar="N", help="cores per rank (default: 1 of a CPU, all of a device)")
+    add("--backend", default="auto", help="ubep's back end, such as cuda (default: auto, which is cpu)")
+    add(
+        "--workers",
+        type=_count,
+        metavar="N",
+        help="cores or warps per rank (default: 1 of a CPU, all of a device)",
+    )
+    add("--ranks", type=_count, metavar="N", help="run this many ranks in one process, on one GPU")
     add("--seconds", type=_seconds, default=4.0, help="time spent on each shape (default: 4)")
     add("--default-malloc", action="store_true", help="let malloc return memory to the system, as is usual")
     add("--plot", type=_path, metavar="FILE", help="also draw the results, to a .png, .svg or .pdf file")

@@ -17,10 +17,14 @@ from ubep._bench.contenders import Contender, OpsRoundTrip, RoundTrip
 from ubep._bench.workload import Shape
 
 _LIBRARIES = {"mpi": "MPI", "gloo": "Gloo", "hccl": "HCCL", "nccl": "NCCL", "rccl": "RCCL"}
-_NAMES = {"ubep": "ubep", "ubep.cann": "ubep.cann", "cann": "CANN", "copy": "plain copy"} | {
-    name: f"torch+{library}" for name, library in _LIBRARIES.items()
-}
-_RIVALS = {"cann": "CANN", **_LIBRARIES, "bsp": "bsp"}
+_NAMES = {
+    "ubep": "ubep",
+    "ubep.cann": "ubep.cann",
+    "cann": "CANN",
+    "deepep": "DeepEP",
+    "copy": "plain copy",
+} | {name: f"torch+{library}" for name, library in _LIBRARIES.items()}
+_RIVALS = {"cann": "CANN", "deepep": "DeepEP", **_LIBRARIES, "bsp": "bsp"}
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -103,6 +107,8 @@ def _title(results: dict[str, Any]) -> str:
     if not results["device"]:
         what += f", {results['malloc']} malloc"
         who += f" of {workers} pinned thread{'s' * (workers > 1)}"
+    if results["one_device"]:
+        who += f" of {workers} workers on one device"
     backend = first["contenders"][0]["backend"]
     return f"{what}\nMeasured on {results['device'] or results['cpu']}: {who}, {backend} back end"
 
@@ -145,7 +151,8 @@ def print_table(results: dict[str, Any]) -> None:
     console.print(table)
     legend = (
         "Time is the median round trip of the slowest rank; Copies is that time in plain copies of "
-        "tokens x top_k rows. All results were checked against ubep.reference."
+        f"{'ranks x ' * results['one_device']}tokens x top_k rows. "
+        "All results were checked against ubep.reference."
     )
     console.print(legend, *_overheads(results), *results["notes"], sep="\n")
 
@@ -166,7 +173,13 @@ def plot(results: dict[str, Any], path: Path) -> None:
     """Draw a panel of bars for each shape, each on its own linear scale."""
     from matplotlib.figure import Figure
 
-    colors = {"ubep": "#0072b2", "ubep.cann": "#56b4e9", "cann": "#009e73", "copy": "#999999"}
+    colors = {
+        "ubep": "#0072b2",
+        "ubep.cann": "#56b4e9",
+        "cann": "#009e73",
+        "deepep": "#009e73",
+        "copy": "#999999",
+    }
     colors |= dict.fromkeys(_LIBRARIES, "#d55e00") | {"mpi": "#e69f00"}
     shapes = results["shapes"]
     columns = min(len(shapes), 2)

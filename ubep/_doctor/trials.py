@@ -112,7 +112,10 @@ def _try_peers(group: Group, backend: Backend, place: int, own: Finding) -> None
         return
     dies = [each and (each.location, each.die) for each in devices]
     if backend.runtime and not own.problem and dies.count(dies[group.rank]) > 1:
-        own.problem = "several ranks share one device; start one rank on each, and let it see its own"
+        if backend.runtime == "npu":
+            own.problem = "several ranks share one device; start one rank on each, and let it see its own"
+        else:
+            own.warning = own.warning or "several ranks take turns on one GPU, which is right but slow"
     fabrics = group.all_gather(None if own.problem or not own.device else own.device.fabric)
     fabric = fabrics[group.rank]
     near = [] if fabric is None else [rank for rank, each in enumerate(fabrics) if each == fabric]
