@@ -1,8 +1,10 @@
 """Builds each back end as a plain shared library with the C interface of common/abi.h."""
 
+import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -26,7 +28,8 @@ def words(variable: str, default: str = "") -> tuple[str, ...]:
         sys.exit(f"{variable}={os.environ[variable]!r} cannot be split into words: {error}")
 
 
-HEADERS = sorted(str(path) for top in ("ascend_c", "common", "cpu", "sim") for path in Path(top).rglob("*.h"))
+FOLDERS = ("ascend_c", "common", "cpu", "sim")
+HEADERS = sorted(str(path) for top in FOLDERS for path in Path(top).rglob("*.h"))
 # Not pip's temporary folder, so that the next install finds them.
 OBJECTS = Path("build/objects")
 CXX = words("CXX", "c++")
@@ -35,6 +38,10 @@ FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off
 USER_FLAGS = words("CXXFLAGS")
 # The kernels place every event and barrier themselves.
 ASCEND_FLAGS = "--npu-arch=dav-2201 -O2 -std=c++17 --cce-auto-sync=off -DASCENDC_DUMP=0"
+CUDA_TARGETS = ("sm_80", "sm_90", "sm_100")
+ROCM_TARGETS = ("gfx90a", "gfx942", "gfx950")
+# For scripts/check-gpu-builds.sh: the folder that gets the GPU compilers' intermediate files and messages.
+ASSEMBLY = os.environ.get("_UBEP_ASSEMBLY")
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,8 @@ class Unit:
     source: str
     flags: tuple[str, ...] = ()
     device_compiler: str | None = None
+    headers: Sequence[str] = tuple(HEADERS)  # that it may read
+    keep_in: Path | None = None  # the folder to run in, which keeps what the compiler leaves and says
 
 
 @dataclass(frozen=True)
@@ -98,11 +107,126 @@ def ascend_library(optional: bool) -> Library:
     )
 
 
+def output_of(*command: str) -> str:
+    """What a compiler answers, or nothing if it refuses the question."""
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    return done.stdout + done.stderr if done.returncode == 0 else ""
+
+
+def find_compiler(variable: str, usual: Sequence[str], remedy: str) -> str:
+    """The one that the variable names, which is CMake's for it, or else the first of the usual ones."""
+    given = os.environ.get(variable)
+    for name in usual if given is None else [given]:
+        if found := shutil.which(name):
+            return os.path.abspath(found)
+    problem = "its compiler was not found" if given is None else f"{variable}={given!r} is not a program"
+    raise LookupError(f"{problem}; {remedy}, or set {variable} to the compiler's path")
+
+
+def choose_targets(variable: str, usual: Sequence[str], compiler: str, known: Sequence[str]) -> list[str]:
+    """Those that the variable names, or else the usual ones that this compiler knows."""
+    named = list(dict.fromkeys(re.findall(r"[^\s,;]+", os.environ.get(variable, "").lower())))
+    if unknown := [target for target in named if target not in known]:
+        sys.exit(f"{variable} names {unknown[0]!r}; choose from those of {compiler}: {', '.join(known)}")
+    if not (targets := named or [target for target in usual if target in known]):
+        raise LookupError(f"{compiler} builds for none of {', '.join(usual)}; install a newer one")
+    return targets
+
+
+def gpu_units(kernels: str, compiler: str, flags: Sequence[str], host_flags: Sequence[str]) -> list[Unit]:
+    """A kernel for each protocol, and the host code, which the host's compiler takes."""
+    vendor = Path(kernels).parent
+    headers = [*(path for path in HEADERS if path.startswith("common")), *map(str, vendor.glob("gpu.*"))]
+    units = [
+        Unit(
+            str(Path(kernels).absolute()),
+            (*flags, "-std=c++17", "-O3", f"-I{Path.cwd()}", f"-DUBEP_POLICY={policy}"),
+            compiler,
+            headers,
+            Path(ASSEMBLY, f"{vendor}-{policy.lower()}") if ASSEMBLY else None,
+        )
+        for policy in ("Sp", "Dc", "Tff", "Bsp")
+    ]
+    shared = [*sorted(Path("common/host/gpu").glob("*.cpp")), "cpu/windows.cpp", "common/host/library.cpp"]
+    return [*units, Unit(f"{vendor}/runtime.cpp", tuple(host_flags)), *(Unit(str(path)) for path in shared)]
+
+
+def cuda_library(optional: bool) -> Library:
+    """The runtime is linked in and hidden, so the library needs only the driver, and that only to run."""
+    home = os.environ.get("CUDA_HOME")
+    usual = [*([f"{home}/bin/nvcc"] if home else []), "nvcc", "/usr/local/cuda/bin/nvcc"]
+    nvcc = find_compiler("CUDACXX", usual, "install the CUDA toolkit, 11.8 or later")
+    known = output_of(nvcc, "--list-gpu-code").split()
+    targets = choose_targets("UBEP_CUDA_TARGETS", CUDA_TARGETS, nvcc, known)
+    numbers = sorted(int(target.removeprefix("sm_")) for target in targets)
+    flags = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
+    # The driver compiles the newest target's PTX for GPUs that came later.
+    flags += [f"-gencode=arch=compute_{numbers[-1]},code=compute_{numbers[-1]}"]
+    flags += ["--threads=0", "-fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    flags += ["-Werror=all-warnings"] if "-Werror" in USER_FLAGS else []
+    flags += ["--keep", "-Xptxas=-v"] if ASSEMBLY else []
+    # nvcc may be a script that stands anywhere, so only it can say where its toolkit is.
+    settings = output_of(nvcc, "--dryrun", "-c", "cuda/kernels.cu")
+    includes = [f"-isystem{folder}" for folder in dict.fromkeys(re.findall(r'"-I([^"]+)"', settings))]
+    folders = dict.fromkeys(re.findall(r'"-L([^"]+)"', settings))
+    # NVIDIA's Python packages have lib where nvcc expects lib64.
+    search = [
+        f"-L{each}" for folder in folders for each in dict.fromkeys((folder, folder.removesuffix("64")))
+    ]
+    return Library(
+        gpu_units("cuda/kernels.cu", nvcc, flags, includes),
+        needs=(*search, "-lcudart_static", "-ldl", "-lrt", "-Wl,--exclude-libs,ALL", "-Wl,-z,defs"),
+        optional=optional,
+    )
+
+
+def rocm_library(optional: bool) -> Library:
+    """ROCm's clang or Debian's. The kernels use only builtins, so they need no device libraries."""
+    remedy = "install ROCm, or Debian's clang-22, lld-22, clang-tools-22 and libamdhip64-dev"
+    hipcc = shutil.which("hipcc")
+    homes = [Path(hipcc).resolve().parents[1]] if hipcc else []
+    homes += [Path("/opt/rocm"), Path("/usr")]
+    if given := os.environ.get("ROCM_PATH"):
+        homes = [Path(given).absolute()]
+    if not (
+        home := next((each for each in homes if (each / "include/hip/hip_runtime_api.h").exists()), None)
+    ):
+        raise LookupError(
+            f"include/hip/hip_runtime_api.h is not under {' or '.join(map(str, homes))}; {remedy}"
+        )
+    usual = [f"{home}/llvm/bin/clang++", f"{home}/lib/llvm/bin/clang++"]
+    clang = find_compiler("HIPCXX", [*usual, *(f"clang++-{n}" for n in range(30, 16, -1)), "clang++"], remedy)
+    listed = output_of(clang, "--target=amdgcn-amd-amdhsa", "-nogpulib", "--print-supported-cpus")
+    # Later families have 32 lanes.
+    known = re.findall(r"\bgfx9[0-9a-f]{2}\b", listed)
+    targets = choose_targets("UBEP_ROCM_TARGETS", ROCM_TARGETS, clang, known)
+    # Naming /usr/include again would break the standard library's own search of it.
+    hip = ["-D__HIP_PLATFORM_AMD__", *(() if home == Path("/usr") else ("-isystem", f"{home}/include"))]
+    flags = ["-x", "hip", *(f"--offload-arch={target}" for target in targets), "-nogpuinc", "-nogpulib", *hip]
+    # Runtimes before ROCm 6.3 cannot load the default version.
+    flags += [
+        "-mcode-object-version=5",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-ffp-contract=off",
+        "-Wall",
+        "-Wextra",
+    ]
+    flags += ["-Werror"] if "-Werror" in USER_FLAGS else []
+    flags += ["-save-temps"] if ASSEMBLY else []
+    return Library(
+        gpu_units("rocm/kernels.hip", clang, flags, hip),
+        needs=(f"-L{home}/lib", f"-Wl,-rpath,{home}/lib", "-lamdhip64", "-Wl,-z,defs"),
+        optional=optional,
+    )
+
+
 # Each raises LookupError if its toolchain is missing.
-ACCELERATORS = {"ascend": ascend_library}
+ACCELERATORS = {"ascend": ascend_library, "cuda": cuda_library, "rocm": rocm_library}
 LIBRARIES = {"cpu": cpu_units(), "ascend_sim": ascend_sim_units(), "simt_sim": model_units("sim/simt")}
 
 
+@functools.cache
 def choose_libraries() -> dict[str, Library]:
     """Those that need only the host's compiler, then the accelerators that are named, or else at hand."""
     chosen = {name: Library(units) for name, units in LIBRARIES.items()} if sys.platform == "linux" else {}
@@ -136,14 +260,25 @@ def place(stem: str, command: Sequence[str], suffix: str) -> Path:
     return OBJECTS / f"{stem}-{digest}{suffix}"
 
 
-def make(target: Path, command: Sequence[str]) -> None:
+def run(command: Sequence[str], keep_in: Path | None) -> int:
+    if keep_in is None:
+        return subprocess.run(command).returncode
+    keep_in.mkdir(parents=True, exist_ok=True)
+    done = subprocess.run(command, cwd=keep_in, stderr=subprocess.PIPE)
+    (keep_in / "messages.log").write_bytes(done.stderr)
+    if done.returncode != 0:
+        sys.stderr.buffer.write(done.stderr)
+    return done.returncode
+
+
+def make(target: Path, command: Sequence[str], keep_in: Path | None = None) -> None:
     """The target appears whole or not at all, dated from the start, so that a later edit is newer."""
     OBJECTS.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=OBJECTS) as folder:
         start, draft = os.stat(folder).st_mtime_ns, Path(folder, target.name).absolute()
         command = [*command, "-o", str(draft)]
         print(shlex.join(command), flush=True)
-        if subprocess.run(command).returncode != 0:
+        if run(command, keep_in) != 0:
             raise CompileError(f"this command failed: {shlex.join(command)}")
         os.utime(draft, ns=(start, start))
         for made in sorted(draft.parent.iterdir(), key=draft.__eq__):
@@ -157,11 +292,11 @@ def compile_unit(unit: Unit, force: bool = False) -> Path:
         command = [*CXX, *FLAGS, *unit.flags, *USER_FLAGS, "-MMD", "-c", unit.source]
     target = place(Path(unit.source).stem, command, ".o")
     rule = target.with_suffix(".d")
-    inputs = [unit.source, *HEADERS, shutil.which(command[0]) or command[0]]
+    inputs = [unit.source, *unit.headers, shutil.which(command[0]) or command[0]]
     if rule.exists() and not unit.device_compiler:
         inputs = [*shlex.split(rule.read_text().replace("\\\n", " ").partition(": ")[2]), inputs[-1]]
-    if force or not is_newer(target, inputs):
-        make(target, command)
+    if force or unit.keep_in or not is_newer(target, inputs):
+        make(target, command, unit.keep_in)
     return target
 
 

@@ -1,7 +1,8 @@
-// The kernels: one for each protocol, in which every warp is a worker.
+// The kernel of the protocol UBEP_POLICY, in which every warp is a worker.
 #include "cuda/gpu.cuh"
 
 // After the qualifier that gpu.cuh defines.
+#include "common/host/gpu/kernels.h"
 #include "common/simt/kernel.h"
 
 namespace ubep::gpu {
@@ -19,11 +20,11 @@ __global__ __launch_bounds__(simt::kBlockThreads,
 
 }  // namespace
 
-const void* kernel_for(int protocol) {
-  return reinterpret_cast<const void*>(protocol == UBEP_TFF  ? ubep_kernel<Tff>
-                                       : protocol == UBEP_DC ? ubep_kernel<Dc>
-                                       : protocol == UBEP_SP ? ubep_kernel<Sp>
-                                                             : ubep_kernel<Bsp>);
+template <class Policy>
+const void* kernel_of() {
+  return reinterpret_cast<const void*>(ubep_kernel<Policy>);
 }
+
+template const void* kernel_of<UBEP_POLICY>();
 
 }  // namespace ubep::gpu

@@ -1,9 +1,10 @@
-// The kernels: one for each protocol, in which every wave is a worker.
+// The kernel of the protocol UBEP_POLICY, in which every wave is a worker.
 #include <hip/hip_runtime_api.h>
 
 #include "rocm/gpu.h"
 
 // After the qualifier that gpu.h defines.
+#include "common/host/gpu/kernels.h"
 #include "common/simt/kernel.h"
 
 namespace ubep::gpu {
@@ -16,11 +17,11 @@ ubep_kernel(const Context context, const simt::Staging staging, const ubep_call 
   simt::run_block<rocm::Gpu, Policy>(context, staging, call, reinterpret_cast<Address>(shared_memory));
 }
 
-const void* kernel_for(int protocol) {
-  return reinterpret_cast<const void*>(protocol == UBEP_TFF  ? ubep_kernel<Tff>
-                                       : protocol == UBEP_DC ? ubep_kernel<Dc>
-                                       : protocol == UBEP_SP ? ubep_kernel<Sp>
-                                                             : ubep_kernel<Bsp>);
+template <class Policy>
+const void* kernel_of() {
+  return reinterpret_cast<const void*>(ubep_kernel<Policy>);
 }
+
+template const void* kernel_of<UBEP_POLICY>();
 
 }  // namespace ubep::gpu

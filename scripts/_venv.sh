@@ -4,6 +4,9 @@ set -euo pipefail
 unset CDPATH
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+# An accelerator's kernels take minutes to build, so the scripts build only those that the user names.
+export UBEP_BACKENDS=${UBEP_BACKENDS-}
+
 fail() {
   echo "$0: $*" >&2
   exit 1

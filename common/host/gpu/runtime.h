@@ -67,7 +67,7 @@ struct Streams {
   static uint64_t graph_of(void* stream);
 };
 
-// The vendor's kernels file defines this one. The arguments are a Context, a Staging and a ubep_call.
+// kernel_for.cpp defines this one. The arguments are a Context, a Staging and a ubep_call.
 const void* kernel_for(int protocol);
 
 // Loads the kernel too. A first launch that had to might wait for a kernel that is spinning for it.
