@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Run the test suite on one back end of the installed ubep, on the ranks that mpirun starts."""
+"""Run the test suite on one back end of the installed ubep, on the ranks that mpirun or torchrun starts."""
 
 import argparse
 import importlib.util
@@ -7,33 +7,34 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 EXAMPLE = "mpirun -n 16 python scripts/run_suite.py ascend"
 
 
 def check_packages() -> None:
-    if missing := [name for name in ("pytest", "hypothesis", "mpi4py") if not importlib.util.find_spec(name)]:
+    needed = ["pytest", "hypothesis", *([] if "TORCHELASTIC_RUN_ID" in os.environ else ["mpi4py"])]
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         sys.exit(f"The suite needs more packages. Run: {sys.executable} -m pip install {' '.join(missing)}")
     if not importlib.util.find_spec("ubep"):
         sys.exit(f"ubep is not installed. Run: {sys.executable} -m pip install {TESTS.parent}")
 
 
-def choose_device(name: str) -> None:
-    """Give this rank its device, or exit on every rank if they cannot all work together."""
+def choose_device(name: str) -> Any:
+    """Give this rank its device and return the group, or exit on all if they cannot work together."""
     import torch
 
     import ubep
     from ubep import _doctor
-    from ubep._channels import MpiChannel
     from ubep.backends._library import BACKENDS
 
     try:
         group = ubep.init()
     except RuntimeError as error:
         sys.exit(str(error))
-    if group.size < 2 or not isinstance(group._channel, MpiChannel):
-        problem = f"The suite needs mpirun with 2 or more ranks, as in: {EXAMPLE}"
+    if group.size < 2:
+        problem = f"The suite needs mpirun with 2 or more ranks, or torchrun, as in: {EXAMPLE}"
     elif name not in BACKENDS:
         problem = f"There is no back end named {name!r}; use one of {', '.join(BACKENDS)}."
     elif obstacle := _doctor.obstacle(group, BACKENDS[name]):
@@ -42,7 +43,7 @@ def choose_device(name: str) -> None:
         torch.set_num_threads(1)  # the ranks share the host's cores
         if group.rank == 0:
             print(f"Testing ubep {ubep.__version__} from {Path(ubep.__file__).parent}", flush=True)
-        return
+        return group
     if group.rank == 0:
         print(problem, file=sys.stderr, flush=True)
     group.all_gather(None)  # mpirun may end the job when the first rank exits
@@ -59,9 +60,12 @@ def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Plugins that happen to be installed could reorder the tests, or run them in other processes.
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    choose_device(options.backend)
+    group = choose_device(options.backend)
     # The checkout's root stays off the path, or its ubep would hide the installed one.
     sys.path[:0] = [str(TESTS), str(TESTS / "suite")]
+    if not hasattr(group._channel, "comm"):
+        runner = importlib.import_module("_torchrun_suite")
+        return int(runner.run_suite(group, TESTS / "suite", options.backend, options.pytest_arguments))
     runner = importlib.import_module("launched_ranks")
     return int(runner.run_suite(TESTS / "suite", options.backend, options.pytest_arguments))
 

@@ -16,6 +16,7 @@ import rounds
 import torch
 from gpu_double.toolkit import built
 from gpu_double.torch_cuda import Double, Place, pretend
+from launch import launch
 from rounds import PROTOCOLS, Setup
 from suite import test_graphs
 from toolchain import ROOT
@@ -173,6 +174,12 @@ def test_the_steps_for_one_card_share_a_deadline():
     late = SCRIPT["Steps"]({}, seconds=0)
     assert not late.run("slow", ["sleep", "60"])
     assert late.outcomes == {"slow": "FAILED to finish in time"}
+
+
+def test_the_suite_under_torchrun():
+    done = launch("torchrun", 2, ROOT / "scripts/run_suite.py", "simt-sim", "-k", "behind_barriers")
+    assert done.returncode == 0, done.stderr
+    assert "1 tests passed on the simt-sim back end with 2 ranks." in done.stdout
 
 
 def plain_deep_ep(group):
