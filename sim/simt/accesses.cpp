@@ -9,6 +9,7 @@ namespace {
 
 constexpr const char* kLoadNames[] = {"load", "poll", "load_fresh"};
 constexpr const char* kStoreNames[] = {"store", "signal", "", "store_lines"};
+constexpr const char* kUseNames[] = {"load", "store", "the atomic"};
 // No lane does this much between two collectives, unless it is spinning.
 constexpr uint64_t kMostReads = 1 << 24;
 // One store of a lane is always whole, which makes no block.
@@ -35,7 +36,21 @@ uint32_t& Warp::workspace_word(uint64_t address, Where where) {
   if (&locate(address, sizeof(uint32_t), true, where) != &block_->workspace) {
     refuse("the atomic", where, "is outside its block's workspace");
   }
+  check_ordered(Use::kAtomic, address, sizeof(uint32_t), where);
   return *reinterpret_cast<uint32_t*>(address);
+}
+
+void Warp::check_ordered(Use use, uint64_t address, uint64_t bytes, Where where) {
+  const Touch touch{uint32_t(block_->barriers_passed), syncs_passed_, uint8_t(place_.warp), uint8_t(lane_),
+                    true};
+  const uint64_t first = address - block_->workspace.first;
+  for (uint64_t offset = first; offset < first + bytes; offset += sizeof(uint32_t)) {
+    if (const char* other = block_->races.note(offset / sizeof(uint32_t), use, touch)) {
+      refuse(kUseNames[int(use)], where,
+             std::string("races with ") + other + " of another thread at the workspace + " +
+                 std::to_string(offset) + "; order them with sync_warp, or sync_block between warps");
+    }
+  }
 }
 
 void Warp::read(Access access, uint64_t address, void* to, uint64_t bytes, Where where) {
@@ -47,7 +62,7 @@ void Warp::read(Access access, uint64_t address, void* to, uint64_t bytes, Where
   } else {
     std::memcpy(to, reinterpret_cast<void*>(address), bytes);
   }
-  if (&region == &block_->workspace) return;
+  if (&region == &block_->workspace) return check_ordered(Use::kLoad, address, bytes, where);
   if (access != Access::kPolled) return check_acquired(access, region, address, where);
   uint64_t value = 0;
   std::memcpy(&value, to, std::min<uint64_t>(bytes, sizeof value));
@@ -101,6 +116,7 @@ void Warp::write(Access access, uint64_t address, const void* from, uint64_t byt
     stores_.push_back({address, bytes, &region, access, {}});
     std::memcpy(stores_.back().data, from, bytes);
   } else if (access == Access::kOrdinary) {
+    check_ordered(Use::kStore, address, bytes, where);
     std::memcpy(reinterpret_cast<void*>(address), from, bytes);
   } else {
     refuse(kStoreNames[int(access)], where, "is for global memory, not the workspace");

@@ -31,7 +31,9 @@ void Device::run(const Grid& grid, const Kernel& kernel) {
   const uint64_t bytes = grid.shared_bytes ? grid.shared_bytes : grid.overflow.bytes / grid.blocks;
   blocks_.clear();
   for (int block = 0; block < grid.blocks; ++block) {
-    blocks_.push_back({{"the workspace", first + block * bytes, bytes}, kBlockThreads, warps_per_block});
+    const Region workspace{"the workspace", first + block * bytes, bytes};
+    Races races(bytes / kWordBytes);
+    blocks_.push_back({workspace, std::move(races), kBlockThreads, warps_per_block});
   }
   kernel_ = &kernel;
   world_.run(*this, num_warps_);

@@ -21,7 +21,7 @@ void Warp::run(Block& block, const std::function<void()>& kernel) {
   block_ = &block;
   kernel_ = &kernel;
   last_region_ = nullptr;
-  last_poll_ = poll_digest_ = 0;
+  last_poll_ = poll_digest_ = syncs_passed_ = 0;
   stores_.clear();
   polled_since_fence_.clear();
   lines_since_fence_.clear();
@@ -102,7 +102,10 @@ void Warp::complete(const Lane& first) {
     }
   } else if (first.collective == Collective::kSyncBlock) {
     wait_for_block();
+  } else if (first.collective == Collective::kSyncWarp) {
+    ++syncs_passed_;
   } else if (first.collective == Collective::kFence) {
+    ++syncs_passed_;
     if (sites_[sites_.find(kNames[int(Collective::kFence)], first.where)].is_removed) return;
     world_.wait_until(landed_ + 1);
     polled_since_fence_.clear();

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "sim/coroutine.h"
+#include "sim/simt/races.h"
 #include "sim/sites.h"
 #include "sim/world.h"
 
@@ -19,6 +20,7 @@ enum class Access { kOrdinary, kPolled, kFresh, kLines };
 // What the warps of one block share.
 struct Block {
   Region workspace;  // shared memory, or what stands in for it; its accesses take effect at once
+  Races races;
   size_t threads = 0;
   int live_warps = 0, waiting_warps = 0;
   uint64_t barriers_passed = 0;
@@ -74,6 +76,7 @@ class Warp {
   void check_not_waiting(Access access, uint64_t address, Where where);
   void check_acquired(Access access, const Region& region, uint64_t address, Where where) const;
   void check_released(Access access, uint64_t address, uint64_t bytes, Where where);
+  void check_ordered(Use use, uint64_t address, uint64_t bytes, Where where);
   [[noreturn]] void refuse(const char* what, Where where, const std::string& why) const;
 
   World& world_;
@@ -87,6 +90,7 @@ class Warp {
   std::deque<Lane> lanes_;
   int lane_ = 0, step_ = 1, left_in_turn_ = 0;
   std::exception_ptr thrown_;
+  uint32_t syncs_passed_ = 0;  // a ballot or a shuffle orders no memory, and does not count
   uint64_t lane_reads_ = 0, lane_repeats_ = 0, lane_last_poll_ = 0;
 
   std::vector<Store> stores_;

@@ -81,6 +81,26 @@ void marker_without_a_fence(bool bad, Address) {
   if (Gpu::lane() == 0) Gpu::signal<uint64_t>(at(0), 1);
 }
 
+void load_after_a_store(bool bad, Address shared) {
+  if (Gpu::warp() != 0) return;
+  if (is_last_lane()) Gpu::store<uint32_t>(shared + 12, 1);
+  bad ? void(Gpu::ballot(true)) : Gpu::sync_warp();
+  Gpu::load<Chunk>(shared);
+}
+
+void store_after_loads(bool bad, Address shared) {
+  if (Gpu::warp() != 0) return;
+  Gpu::load<uint32_t>(shared);
+  bad ? void(Gpu::shuffle(0, 0)) : Gpu::sync_warp();
+  if (is_last_lane()) Gpu::store<uint32_t>(shared, 1);
+}
+
+void load_after_another_warps_atomics(bool bad, Address shared) {
+  if (Gpu::warp() == 0) Gpu::atomic_add(shared, 1);
+  bad ? Gpu::sync_warp() : Gpu::sync_block();
+  if (Gpu::warp() == 1) Gpu::load<uint32_t>(shared);
+}
+
 void warps_wait_for_each_other(bool bad, Address) {
   if (Gpu::warp() > 1) return;
   if (!bad && Gpu::warp() == 0) Gpu::signal<uint64_t>(at(512), 1);
@@ -109,11 +129,14 @@ const std::map<std::string, Rule> kRules = {
     RULE(load_past_the_end, Gpu::load<Chunk>(at(2 * kMemoryBytes - (bad ? 0 : 16)))),
     RULE(store_to_an_input, Gpu::store<uint32_t>(at(kMemoryBytes - (bad ? 0 : 4)), 1)),
     RULE(store_to_null, Gpu::store<uint32_t>(bad ? 0 : at(0), 1)),
-    RULE(store_past_the_workspace, Gpu::store<uint32_t>(shared + kSharedBytes - (bad ? 0 : 4), 1)),
+    RULE(load_past_the_workspace, Gpu::load<uint32_t>(shared + kSharedBytes - (bad ? 0 : 4))),
     RULE(atomic_in_global_memory, Gpu::atomic_add(bad ? at(0) : shared, 1)),
     RULE(signal_in_the_workspace, Gpu::signal<uint32_t>(bad ? shared : at(0), 1)),
     {"two_branches", two_branches},
     {"lane_waits_on_its_wave", lane_waits_on_its_wave},
+    {"load_after_a_store", load_after_a_store},
+    {"store_after_loads", store_after_loads},
+    {"load_after_another_warps_atomics", load_after_another_warps_atomics},
     {"stale_load", stale_load},
     {"fence_before_the_poll", fence_before_the_poll},
     {"fresh_load_of_another_block", fresh_load_of_another_block},
