@@ -85,8 +85,12 @@ struct Gpu {
     return __hip_atomic_fetch_or(word(at), value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
   }
 
-  // The counter runs at 100 MHz.
-  static UBEP_FN int64_t clock() { return int64_t(__builtin_amdgcn_s_memrealtime()) * 10; }
+  #ifdef __gfx90a__
+  static constexpr int kTickNs = 40;
+#else
+  static constexpr int kTickNs = 10;
+#endif
+  static UBEP_FN int64_t clock() { return int64_t(__builtin_amdgcn_s_memrealtime()) * kTickNs; }
   static UBEP_FN void pause() { __builtin_amdgcn_s_sleep(2); }
 
   static UBEP_FN float from_fp16(uint16_t bits) { return float(__builtin_bit_cast(_Float16, bits)); }

@@ -11,7 +11,7 @@ from ranks import LocalRanks
 
 from ubep.backends import _library
 
-BACKENDS = ["cpu", "ascend-sim"]
+BACKENDS = ["cpu", "ascend-sim", "simt-sim"]
 
 
 def pytest_addoption(parser):

@@ -54,7 +54,8 @@ def build(folder, **variables):
     """Run setup.py with only these of its variables, and return the CompletedProcess."""
     inherited = {name: text for name, text in os.environ.items() if not name.startswith(("UBEP_", "ASCEND_"))}
     command = [sys.executable, "setup.py", "--quiet", "build_ext", "--build-lib", folder]
-    environment = {**inherited, **{name: str(value) for name, value in variables.items()}}
+    no_gpu_compilers = {"CUDACXX": "", "HIPCXX": ""}  # their kernels take minutes to build
+    environment = inherited | no_gpu_compilers | {name: str(value) for name, value in variables.items()}
     return subprocess.run(command, cwd=ROOT, env=environment, text=True, capture_output=True)
 
 
