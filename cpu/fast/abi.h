@@ -1,0 +1,43 @@
+// The C interface of FAST's inner loop. Python parses this file too, so it holds plain declarations only.
+//
+// A matrix is int64 [ranks, ranks]: the rows from each rank to each other. The ranks of a server are
+// consecutive, and lane g joins the g-th ranks of all servers.
+#pragma once
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+typedef struct ubep_fast ubep_fast;
+
+// Sums of 1024 * 1024 such entries fit in 63 bits.
+enum { UBEP_FAST_ENTRY_BITS = 40 };
+
+typedef struct {
+  int64_t num_stages, num_transfers;
+  int64_t bottleneck;     // the most rows that a server sends to the others, or receives from them
+  int64_t most_balanced;  // the most rows that a rank hands to other lanes, or takes from them
+  int64_t most_local;  // the most rows that a rank sends to the others of its server, or receives from them
+} ubep_fast_summary;
+
+// Null if an entry is negative or has too many bits. The matrix must outlive the result.
+ubep_fast* ubep_fast_create(const int64_t* matrix, int ranks, int ranks_per_server,
+                            ubep_fast_summary* summary);
+void ubep_fast_destroy(ubep_fast* plan);
+
+// Fills `stages` [num_stages, 2] with each stage's length and the end of its transfers, and `transfers`
+// [num_transfers, 3] with source rank, destination rank and rows.
+void ubep_fast_stages(const ubep_fast* plan, int64_t* stages, int64_t* transfers);
+
+// A piece is (stage, lane, source rank, destination rank, first row among that pair's, rows). Lists those
+// that leave or enter a server, or all for -1, by stage and in the order in which each lane carries them.
+// Returns their number, and writes them if there is room.
+int64_t ubep_fast_pieces(const ubep_fast* plan, int server, int64_t* pieces, int64_t room);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,196 @@
+// FAST (Lei et al., NSDI 2026): balance each tile over the lanes, cross the network in one-to-one stages, and
+// redistribute. A tile is the traffic from one server to another.
+#include "cpu/fast/abi.h"
+#include "cpu/fast/stages.h"
+
+struct ubep_fast {
+  const int64_t* matrix;
+  int ranks, lanes, servers;
+  std::vector<int64_t> own;     // [from server][to server][lane]: what each lane's own rank sends
+  std::vector<int64_t> quotas;  // [from server][to server]
+  std::vector<int64_t> stages, transfers;
+  ubep::fast::Stages schedule;
+
+  size_t tile(int from, int to) const { return size_t(from) * servers + to; }
+  int64_t entry(int source, int destination) const { return matrix[size_t(source) * ranks + destination]; }
+};
+
+namespace ubep::fast {
+namespace {
+
+// Calls `move(donor, taker, rows)` until no lane of the tile is over its quota.
+template <class Move>
+void balance(int64_t* loads, int lanes, int64_t quota, Move move) {
+  for (int donor = 0, taker = 0; donor < lanes; ++donor) {
+    while (loads[donor] > quota) {
+      while (loads[taker] >= quota) ++taker;
+      const int64_t rows = std::min(loads[donor] - quota, quota - loads[taker]);
+      loads[donor] -= rows;
+      loads[taker] += rows;
+      move(donor, taker, rows);
+    }
+  }
+}
+
+// False if an entry is out of range.
+bool sum_tiles(ubep_fast& plan, ubep_fast_summary& summary) {
+  const int lanes = plan.lanes, servers = plan.servers;
+  uint64_t all_bits = 0;
+  std::vector<int64_t> received(plan.ranks);
+  for (int rank = 0; rank < plan.ranks; ++rank) {
+    const int from = rank / lanes;
+    const auto* entries = reinterpret_cast<const uint64_t*>(plan.matrix) + size_t(rank) * plan.ranks;
+    for (int to = 0; to < servers; ++to) {
+      uint64_t sum = 0;
+      for (int lane = 0; lane < lanes; ++lane) {
+        sum += entries[to * lanes + lane];
+        all_bits |= entries[to * lanes + lane];
+      }
+      plan.own[plan.tile(from, to) * lanes + rank % lanes] = to == from ? 0 : int64_t(sum);
+      if (to == from) summary.most_local = std::max(summary.most_local, int64_t(sum - entries[rank]));
+    }
+    if (all_bits >> UBEP_FAST_ENTRY_BITS != 0) return false;
+    for (int peer = from * lanes; peer < (from + 1) * lanes; ++peer)
+      received[peer] += peer == rank ? 0 : int64_t(entries[peer]);
+  }
+  summary.most_local = std::max(summary.most_local, *std::max_element(received.begin(), received.end()));
+  return true;
+}
+
+// Returns each lane's rows after balancing, laid out as `own`.
+std::vector<int64_t> set_quotas(ubep_fast& plan, ubep_fast_summary& summary) {
+  const int lanes = plan.lanes, servers = plan.servers;
+  std::vector<int64_t> loads = plan.own, totals(2 * servers), moved(2 * plan.ranks);
+  for (int from = 0; from < servers; ++from) {
+    for (int to = 0; to < servers; ++to) {
+      int64_t* tile = &loads[plan.tile(from, to) * lanes];
+      const int64_t total = std::accumulate(tile, tile + lanes, int64_t(0));
+      totals[from] += total;
+      totals[servers + to] += total;
+      balance(tile, lanes, plan.quotas[plan.tile(from, to)] = (total + lanes - 1) / lanes,
+              [&](int donor, int taker, int64_t rows) {
+                moved[from * lanes + donor] += rows;
+                moved[plan.ranks + from * lanes + taker] += rows;
+              });
+    }
+  }
+  summary.bottleneck = *std::max_element(totals.begin(), totals.end());
+  summary.most_balanced = *std::max_element(moved.begin(), moved.end());
+  return loads;
+}
+
+void list_transfers(ubep_fast& plan, std::vector<int64_t> loads) {
+  const int lanes = plan.lanes;
+  plan.transfers.reserve(plan.schedule.sends.size() * lanes * 3);
+  const Send* send = plan.schedule.sends.data();
+  for (const int64_t length : plan.schedule.lengths) {
+    for (int from = 0; from < plan.servers; ++from, ++send) {
+      int64_t* left = &loads[plan.tile(from, send->to) * lanes];
+      for (int lane = 0; lane < lanes; ++lane) {
+        const int64_t rows = std::min(send->rows, left[lane]);
+        if (rows == 0) continue;
+        left[lane] -= rows;
+        for (const int64_t value : {int64_t(from * lanes + lane), int64_t(send->to * lanes + lane), rows})
+          plan.transfers.push_back(value);
+      }
+    }
+    plan.stages.insert(plan.stages.end(), {length, int64_t(plan.transfers.size() / 3)});
+  }
+}
+
+// Rows of one pair of ranks that travel on one lane.
+struct Run {
+  int source, destination;
+  int64_t first, rows;
+};
+
+// Each lane's runs of one tile, the next to travel last.
+using Lanes = std::vector<std::vector<Run>>;
+
+Lanes fill_lanes(const ubep_fast& plan, int from, int to) {
+  const int lanes = plan.lanes;
+  Lanes filled(lanes);
+  std::vector<int64_t> loads(&plan.own[plan.tile(from, to) * lanes],
+                             &plan.own[plan.tile(from, to) * lanes] + lanes);
+  std::vector<int64_t> taken(size_t(lanes) * lanes);
+  const auto take = [&](int donor, int target, int lane, int64_t most) {
+    const int source = from * lanes + donor, destination = to * lanes + target;
+    int64_t& first = taken[size_t(donor) * lanes + target];
+    const int64_t rows = std::min(most, plan.entry(source, destination) - first);
+    if (rows > 0) filled[lane].push_back({source, destination, first, rows});
+    first += rows;
+    return rows;
+  };
+  // A donor gives first the rows that the taker's lane delivers directly, and last those that its own does.
+  balance(loads.data(), lanes, plan.quotas[plan.tile(from, to)], [&](int donor, int taker, int64_t rows) {
+    rows -= take(donor, taker, taker, rows);
+    for (int step = 1; rows > 0; ++step) rows -= take(donor, (donor + step) % lanes, taker, rows);
+  });
+  // Each lane starts with another destination, so that redistribution does not converge on one rank, and ends
+  // with its own, which needs none.
+  for (int lane = 0; lane < lanes; ++lane) {
+    for (int target = 0; target < lanes; ++target) take(lane, target, lane, INT64_MAX);
+    const auto turn = [&](const Run& run) { return (run.destination % lanes + lanes - lane - 1) % lanes; };
+    std::stable_sort(filled[lane].begin(), filled[lane].end(),
+                     [&](const Run& a, const Run& b) { return turn(a) > turn(b); });
+  }
+  return filled;
+}
+
+}  // namespace
+}  // namespace ubep::fast
+
+ubep_fast* ubep_fast_create(const int64_t* matrix, int ranks, int ranks_per_server,
+                            ubep_fast_summary* summary) {
+  using namespace ubep::fast;
+  const int servers = ranks / ranks_per_server;
+  ubep_fast plan{matrix,
+                 ranks,
+                 ranks_per_server,
+                 servers,
+                 std::vector<int64_t>(size_t(servers) * ranks),
+                 std::vector<int64_t>(size_t(servers) * servers),
+                 {},
+                 {},
+                 {}};
+  *summary = {};
+  if (!sum_tiles(plan, *summary)) return nullptr;
+  std::vector<int64_t> loads = set_quotas(plan, *summary);
+  plan.schedule = decompose(plan.quotas, servers);
+  list_transfers(plan, std::move(loads));
+  summary->num_stages = int64_t(plan.schedule.lengths.size());
+  summary->num_transfers = int64_t(plan.transfers.size() / 3);
+  return new ubep_fast(std::move(plan));
+}
+
+void ubep_fast_destroy(ubep_fast* plan) { delete plan; }
+
+void ubep_fast_stages(const ubep_fast* plan, int64_t* stages, int64_t* transfers) {
+  std::copy(plan->stages.begin(), plan->stages.end(), stages);
+  std::copy(plan->transfers.begin(), plan->transfers.end(), transfers);
+}
+
+int64_t ubep_fast_pieces(const ubep_fast* plan, int server, int64_t* pieces, int64_t room) {
+  using namespace ubep::fast;
+  std::vector<Lanes> tiles(plan->quotas.size());
+  int64_t count = 0;
+  for (size_t index = 0; index < plan->schedule.sends.size(); ++index) {
+    const Send& send = plan->schedule.sends[index];
+    const int stage = int(index / plan->servers), from = int(index % plan->servers);
+    if (send.rows == 0 || (server >= 0 && server != from && server != send.to)) continue;
+    Lanes& lanes = tiles[plan->tile(from, send.to)];
+    if (lanes.empty()) lanes = fill_lanes(*plan, from, send.to);
+    for (int lane = 0; lane < plan->lanes; ++lane) {
+      for (int64_t wanted = send.rows; wanted > 0 && !lanes[lane].empty(); ++count) {
+        Run& run = lanes[lane].back();
+        const int64_t rows = std::min(wanted, run.rows),
+                      piece[] = {stage, lane, run.source, run.destination, run.first, rows};
+        if (count < room) std::copy_n(piece, 6, pieces + 6 * count);
+        wanted -= rows;
+        run.first += rows;
+        if ((run.rows -= rows) == 0) lanes[lane].pop_back();
+      }
+    }
+  }
+  return count;
+}
