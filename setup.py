@@ -223,7 +223,12 @@ def rocm_library(optional: bool) -> Library:
 
 # Each raises LookupError if its toolchain is missing.
 ACCELERATORS = {"ascend": ascend_library, "cuda": cuda_library, "rocm": rocm_library}
-LIBRARIES = {"cpu": cpu_units(), "ascend_sim": ascend_sim_units(), "simt_sim": model_units("sim/simt")}
+LIBRARIES = {
+    "fast": [Unit("cpu/fast/plan.cpp")],
+    "cpu": cpu_units(),
+    "ascend_sim": ascend_sim_units(),
+    "simt_sim": model_units("sim/simt"),
+}
 
 
 @functools.cache
@@ -321,7 +326,9 @@ class BuildLibraries(build_ext):
     def run(self) -> None:
         super().run()
         for extension in self.extensions:
-            shutil.copy("common/abi.h", Path(self.get_ext_fullpath(extension.name)).parent)
+            folder = Path(self.get_ext_fullpath(extension.name)).parent
+            shutil.copy("common/abi.h", folder)
+            shutil.copy("cpu/fast/abi.h", folder / "fast_abi.h")
 
     def build_extension(self, ext: Extension) -> None:
         name = ext.name.rpartition("libubep_")[2]

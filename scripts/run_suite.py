@@ -27,7 +27,7 @@ def choose_device(name: str) -> Any:
 
     import ubep
     from ubep import _doctor
-    from ubep.backends._library import BACKENDS
+    from ubep.backends._library import every_backend
 
     try:
         group = ubep.init()
@@ -35,9 +35,9 @@ def choose_device(name: str) -> Any:
         sys.exit(str(error))
     if group.size < 2:
         problem = f"The suite needs mpirun with 2 or more ranks, or torchrun, as in: {EXAMPLE}"
-    elif name not in BACKENDS:
-        problem = f"There is no back end named {name!r}; use one of {', '.join(BACKENDS)}."
-    elif obstacle := _doctor.obstacle(group, BACKENDS[name]):
+    elif name not in every_backend():
+        problem = f"There is no back end named {name!r}; use one of {', '.join(every_backend())}."
+    elif obstacle := _doctor.obstacle(group, every_backend()[name]):
         problem = f"The {name} back end is not usable: {obstacle}. `ubep doctor` under mpirun says more."
     else:
         torch.set_num_threads(1)  # the ranks share the host's cores

@@ -16,10 +16,23 @@ BACKENDS = ["cpu", "ascend-sim", "simt-sim"]
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help="run the suite on this back end only")
+    parser.addoption("--ranks-per-fabric", type=int, help="run the suite on groups that span several fabrics")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): run on every rank of a group of each size")
+    config.addinivalue_line("markers", "launches: about single launches, which calls between fabrics are not")
+    if size := config.getoption("ranks_per_fabric"):
+        os.environ["UBEP_TEST_RANKS_PER_FABRIC"] = str(size)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_routed(item):
+        return config.getoption("ranks_per_fabric") or item.callspec.params["backend"] == "collective"
+
+    dropped = [item for item in items if item.get_closest_marker("launches") and is_routed(item)]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
 
 
 def device_backends(config):

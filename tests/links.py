@@ -3,10 +3,9 @@
 import collections
 
 import torch
-from rounds import Setup, on_device, together
+from rounds import BACKENDS, Setup, on_device, together
 
 import ubep
-from ubep.backends._library import BACKENDS
 
 TORN = (
     "If test_every_link_is_exact_behind_barriers passes, the link tears blocks: part of an aligned 512-byte "

@@ -2,16 +2,45 @@
 
 import contextlib
 import dataclasses
+import os
 from unittest import mock
 
 import torch
 
 import ubep
 from ubep import _engines, reference
-from ubep.backends._library import BACKENDS
+from ubep.backends._library import BACKENDS as NATIVE
+from ubep.backends._library import COLLECTIVE
 
 PROTOCOLS = ["tff", "dc", "sp", "bsp"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+class Backends(dict):
+    def __missing__(self, name):
+        """Some tests change the native ones."""
+        return NATIVE[name]
+
+
+BACKENDS = Backends(collective=COLLECTIVE)
+
+
+def ranks_per_fabric():
+    """Set by pytest's --ranks-per-fabric, through the environment so that the ranks see it too."""
+    return int(os.environ.get("UBEP_TEST_RANKS_PER_FABRIC", 0))
+
+
+@contextlib.contextmanager
+def on_fabrics(group, size):
+    """Buffers made inside detect a fabric for each `size` ranks. Gives the route that tests them most."""
+    if not size:
+        yield "auto"
+        return
+    describe = _engines.describe
+    with mock.patch.object(
+        _engines, "describe", lambda *given: describe(*given)._replace(fabric=group.rank // size)
+    ):
+        yield "auto" if group.size % size else "fast"
 
 
 def quants(backend):
@@ -37,9 +66,12 @@ class Setup:
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         make_plan = _engines.make_plan
         changed = lambda *arguments: dataclasses.replace(make_plan(*arguments), **plan_fields)  # noqa: E731
-        with mock.patch.object(_engines, "make_plan", changed):
+        size = 0 if self.topology else ranks_per_fabric()
+        with mock.patch.object(_engines, "make_plan", changed), on_fabrics(group, size) as route:
             device = BACKENDS[backend].device_type
-            return ubep.Buffer(group, backend=backend, protocol=protocol, device=device, **settings)
+            return ubep.Buffer(
+                group, backend=backend, protocol=protocol, device=device, route=route, **settings
+            )
 
     def inputs(self, tokens, seed=0):
         """Random rows and distinct ids, for as many tokens on each rank as `tokens` lists."""

@@ -18,7 +18,7 @@ from rounds import PROTOCOLS, Setup
 
 import ubep
 from ubep.backends import _library, _teardown
-from ubep.scheduler._topology import Hop, hop
+from ubep.scheduler._topology import Hop, fabrics, hop
 
 # From rank 0: the other die of its NPU, another NPU of its server, and another server.
 POD = [
@@ -91,16 +91,18 @@ def test_auto_works_on_a_server_outside_any_superpod(group, folder, ids):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    ("other", "message"),
-    [
-        (POD[3]._replace(pod=8), "ranks 0 and 1 cannot map each other's memory.*superpod"),
-        (POD[0], "ranks 0 and 1 are both on die 8388608; .*torch.npu.set_device"),
-    ],
-    ids=["another pod", "the same die"],
-)
-def test_misplaced_ranks_get_a_clear_error(group, folder, other, message):
-    with pretend(folder, [POD[0], other][group.rank]), pytest.raises(RuntimeError, match=message):
+def test_two_superpods_are_two_fabrics(group, folder):
+    setup, inputs = small(group)
+    die = [POD[0], POD[3]._replace(pod=8)][group.rank]
+    with pretend(folder, die), setup.buffer(group, "ascend", "sp") as ep:
+        assert len(fabrics(ep._engine._topology)) == 2
+        rounds.round_trip(ep, group, inputs)
+
+
+@pytest.mark.ranks(2)
+def test_two_ranks_on_one_die_get_a_clear_error(group, folder):
+    message = "ranks 0 and 1 are both on die 8388608; .*torch.npu.set_device"
+    with pretend(folder, POD[0]), pytest.raises(RuntimeError, match=message):
         small(group)[0].buffer(group, "ascend", "sp")
 
 

@@ -25,6 +25,7 @@ import ubep
 from ubep import _cli, reference
 from ubep._bench import baseline, device, one_device, report
 from ubep._bench.measure import measure
+from ubep.scheduler._topology import fabrics
 
 MACHINES = {
     "nvlink": [Place(gpu=0), Place(gpu=1)],
@@ -85,12 +86,10 @@ def test_each_machine_maps_windows_in_its_way(group, folder, vendor, machine, pr
 
 
 @pytest.mark.ranks(2)
-def test_hosts_without_the_fabrics_service_get_a_clear_error(group, folder):
-    with (
-        pretend(folder, "cuda", Place(host=group.rank)),
-        pytest.raises(RuntimeError, match="cannot map each"),
-    ):
-        SETUP.buffer(group, "cuda", "tff")
+def test_hosts_without_the_fabrics_service_are_fabrics_of_their_own(group, folder):
+    with pretend(folder, "cuda", Place(host=group.rank)), SETUP.buffer(group, "cuda", "tff") as ep:
+        assert len(fabrics(ep._engine._topology)) == 2
+        rounds.round_trip(ep, group, SETUP.inputs([3, 2]))
 
 
 @pytest.mark.ranks(2)

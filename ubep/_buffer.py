@@ -63,6 +63,7 @@ class Buffer:
         mapper: str = "segments",
         topology: Topology | None = None,
         capacity: int | None = None,
+        route: str = "auto",
     ) -> None:
         if not isinstance(group, Group):
             raise TypeError(f"group={group!r} must be a ubep.Group; pass it through ubep.init first")
@@ -80,6 +81,7 @@ class Buffer:
                 mapper=mapper,
                 topology=topology,
                 capacity=capacity,
+                route=route,
             )
             return self._settings.shared()
 

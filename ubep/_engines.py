@@ -2,49 +2,143 @@
 
 import contextlib
 import dataclasses
+import socket
 import warnings
 import weakref
+from collections.abc import Iterator
+
+from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
 from ubep import _known_answer
+from ubep._channels import StoreChannel, own_store
 from ubep._checks import whole_number
+from ubep._errors import CommError
+from ubep._exchange.fabric import mover_shapes
 from ubep._group import Group
 from ubep._settings import Settings
 from ubep._together import on_every_rank
-from ubep.backends._library import Backend, Device, backend_for, describe
+from ubep.backends._in_torch import widest_row
+from ubep.backends._library import COLLECTIVE, Backend, Device, backend_for, describe
 from ubep.backends._native import NativeEngine
+from ubep.backends._routed import RoutedEngine
 from ubep.backends._streamed import StreamedEngine
 from ubep.backends._teardown import free_dropped
 from ubep.scheduler._devices import on_links
+from ubep.scheduler._fast import is_built
 from ubep.scheduler._plan import Choices, make_plan, protocols_to_try
-from ubep.scheduler._topology import Topology, fabrics
+from ubep.scheduler._route import check_route
+from ubep.scheduler._topology import Topology, by_host, fabrics, part_of
 
 _TEST_TIMEOUT = 30.0
 
 # The (back end, protocol) pairs that have passed the known-answer test on each group.
 _passed: weakref.WeakKeyDictionary[Group, set[tuple[str, str]]] = weakref.WeakKeyDictionary()
+# The group of this rank's fabric, for each way in which a group has been divided.
+_fabric_groups: weakref.WeakKeyDictionary[Group, dict[object, Group]] = weakref.WeakKeyDictionary()
 
 
-def make_engine(group: Group, settings: Settings) -> NativeEngine:
-    backend = backend_for(settings.backend, settings.device.type)
-    assert backend is not None
-    if backend.runtime is not None:
+Engine = NativeEngine | RoutedEngine
+
+
+class _UnusableError(RuntimeError):
+    """The kernels are not built, or do not work. All ranks find this together."""
+
+
+def make_engine(group: Group, settings: Settings) -> Engine:
+    if settings.backend != COLLECTIVE.name:
+        try:
+            return _with_kernels(group, settings)
+        except _UnusableError as error:
+            if (settings.backend, settings.protocol) != ("auto", "auto"):
+                raise RuntimeError(str(error)) from error.__cause__
+            if group.rank == 0:
+                warnings.warn(f"ubep uses the slower collective back end: {error}", stacklevel=3)
+    hosts = group.all_gather(socket.gethostname())
+    protocol = "bsp" if settings.protocol == "auto" else settings.protocol
+    settings = dataclasses.replace(settings, topology=settings.topology or by_host(hosts), protocol=protocol)
+    return _routed_engine(group, COLLECTIVE, settings, None)
+
+
+def _with_kernels(group: Group, settings: Settings) -> Engine:
+    built = backend_for(settings.backend, settings.device.type)
+    assert built is not None
+    if built.runtime is not None:
         free_dropped(group, settings.timeout)
-    devices = on_every_rank(group, settings.timeout, lambda: _describe(backend, settings))
-    profile = on_links(backend.profile, [device.atomic_bytes for device in devices])
-    backend = dataclasses.replace(backend, profile=profile)
-    detected = Topology(tuple(device.location for device in devices))
-    for topology in (detected, settings.topology or detected):
-        if len(groups := fabrics(topology)) > 1:
-            raise RuntimeError(
-                f"ranks {groups[0][0]} and {groups[1][0]} cannot map each other's memory, which the "
-                f"{backend.name} back end needs; keep a group within one host, superpod or NVLink domain"
+    with _needed():
+        devices = on_every_rank(group, settings.timeout, lambda: _describe(built, settings))
+    profile = on_links(built.profile, [device.atomic_bytes for device in devices])
+    backend = dataclasses.replace(built, profile=profile)
+    topology = settings.topology or Topology(tuple(device.location for device in devices))
+    for first, *others in fabrics(topology):
+        if apart := [rank for rank in others if devices[rank].fabric != devices[first].fabric]:
+            raise ValueError(
+                f"the topology has ranks {first} and {apart[0]} in one fabric, but they cannot map each "
+                "other's memory; leave topology= out to detect it"
             )
-    settings = dataclasses.replace(settings, topology=settings.topology or detected)
+    # From here on each fabric is a group of its own.
+    own, members = _own_fabric(group, topology)
+    devices = [devices[rank] for rank in members]
+    inside = dataclasses.replace(settings, topology=part_of(topology, members))
     if "auto" in (settings.backend, settings.protocol):
-        settings = dataclasses.replace(
-            settings, protocol=_working_protocol(group, backend, devices, settings)
-        )
-    return _native_engine(group, backend, devices, settings)
+        with _needed():
+            found = on_every_rank(
+                group, settings.timeout, lambda: _working_protocol(own, backend, devices, inside)
+            )
+        protocol, problem = max(found, key=lambda each: each[1])
+        if problem and group.rank == 0:
+            warnings.warn(f"ubep uses {protocol}: {problem}, so the link may tear blocks", stacklevel=4)
+        inside = dataclasses.replace(inside, protocol=protocol)
+    if own is group:
+        return _native_engine(group, backend, devices, inside)
+    shapes = settings.shapes
+    inside = dataclasses.replace(
+        inside, shapes=mover_shapes(own.size, widest_row(shapes), shapes.max_tokens * shapes.top_k)
+    )
+    made: list[NativeEngine] = []
+    on_every_rank(group, settings.timeout, lambda: made.append(_native_engine(own, backend, devices, inside)))
+    return _routed_engine(
+        group, backend, dataclasses.replace(settings, topology=topology, protocol=inside.protocol), made[0]
+    )
+
+
+@contextlib.contextmanager
+def _needed() -> Iterator[None]:
+    """Around a collective step without which the kernels are of no use."""
+    try:
+        yield
+    except CommError:
+        raise
+    except (RuntimeError, OSError) as error:
+        raise _UnusableError(str(error)) from error
+
+
+def _own_fabric(group: Group, topology: Topology) -> tuple[Group, list[int]]:
+    parts = fabrics(topology)
+    members = next(each for each in parts if group.rank in each)
+    if len(parts) == 1:
+        return group, members
+    known, key = _fabric_groups.setdefault(group, {}), tuple(map(tuple, parts))
+    if key not in known:
+        store = PrefixStore(str(members[0]), own_store(group._channel, group.rank))
+        known[key] = Group(StoreChannel(store, members.index(group.rank), len(members)))
+    return known[key], members
+
+
+def _routed_engine(
+    group: Group, backend: Backend, settings: Settings, inner: NativeEngine | None
+) -> RoutedEngine:
+    assert settings.topology is not None
+    check_route(settings.route, settings.topology)
+    route = settings.route
+    if not all(group.all_gather(is_built())):
+        if route == "fast":
+            raise RuntimeError(
+                "route='fast' needs FAST's planner, which is not built on every rank; use route='auto'"
+            )
+        route = "direct"
+    choices = Choices(settings.protocol, "natural", 1, settings.timeout)
+    plan = make_plan(group.rank, settings.topology, settings.shapes, backend.profile, choices)
+    return RoutedEngine(group, backend, settings.device, plan, settings.topology, route, inner)
 
 
 def _describe(backend: Backend, settings: Settings) -> Device:
@@ -81,7 +175,10 @@ def _native_engine(group: Group, backend: Backend, devices: list[Device], settin
     return kind(group, backend, settings.device, devices, plan)
 
 
-def _working_protocol(group: Group, backend: Backend, devices: list[Device], settings: Settings) -> str:
+def _working_protocol(
+    group: Group, backend: Backend, devices: list[Device], settings: Settings
+) -> tuple[str, str]:
+    """The protocol, and why it is not the first choice."""
     passed = _passed.setdefault(group, set())
     problems = []
     for protocol in protocols_to_try(settings.protocol, backend.profile):
@@ -95,7 +192,5 @@ def _working_protocol(group: Group, backend: Backend, devices: list[Device], set
                     problems.append(f"protocol {protocol} failed its known-answer test ({error})")
                     continue
             passed.add((backend.name, protocol))
-        if problems and group.rank == 0:
-            warnings.warn(f"ubep uses {protocol}: {problems[0]}, so the link may tear blocks", stacklevel=4)
-        return protocol
+        return protocol, "".join(problems)
     raise RuntimeError(f"the {backend.name} back end does not work here: {'; '.join(problems)}")

@@ -4,6 +4,7 @@ import torch
 
 from ubep import reference
 from ubep.backends._native import NativeEngine
+from ubep.backends._routed import RoutedEngine
 from ubep.scheduler._plan import Shapes
 
 _ROUNDS = 4  # each half of the window twice
@@ -14,7 +15,7 @@ def small_shapes(ranks: int) -> Shapes:
     return Shapes(num_experts=2 * ranks, hidden=1000, top_k=2, max_tokens=4, dtype=torch.bfloat16)
 
 
-def run(engine: NativeEngine) -> None:
+def run(engine: NativeEngine | RoutedEngine) -> None:
     """Make round trips through an engine with those shapes, and raise if any bit is wrong."""
     plan, device = engine.plan, engine.device
     shapes, ranks, rank = plan.shapes, plan.num_ranks, plan.rank

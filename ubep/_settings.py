@@ -11,11 +11,12 @@ import torch
 from ubep._checks import one_of, whole_number
 from ubep._version import __version__
 from ubep.backends._abi import DTYPES, constants
-from ubep.backends._library import BACKENDS, backend_for
+from ubep.backends._library import BACKENDS, COLLECTIVE, backend_for, every_backend
 from ubep.backends._runtimes import refuse_in_capture, runtime
 from ubep.scheduler._mapper import MAPPERS
 from ubep.scheduler._plan import PROTOCOLS, Shapes
-from ubep.scheduler._topology import Topology, num_ranks
+from ubep.scheduler._route import ROUTES
+from ubep.scheduler._topology import Topology, check_topology
 
 # Twice this many nanoseconds still fit in 63 bits.
 _LONGEST_TIMEOUT = 1e9
@@ -30,6 +31,7 @@ class Settings:
     backend: str
     protocol: str
     mapper: str
+    route: str
     topology: Topology | None
     timeout: float
     workers: int | None
@@ -45,6 +47,7 @@ class Settings:
             "backend": self.backend,
             "protocol": self.protocol,
             "topology": self.topology,
+            "route": self.route,
         }
 
 
@@ -95,8 +98,9 @@ def check_settings(ranks: int, shapes: Shapes, **given: Any) -> Settings:
         device=_device(given["device"], given["backend"]),
         backend=given["backend"],
         protocol=one_of("protocol", given["protocol"], ("auto", *PROTOCOLS)),
+        route=one_of("route", given["route"], ROUTES),
         mapper=one_of("mapper", given["mapper"], MAPPERS),
-        topology=_topology(given["topology"], ranks),
+        topology=check_topology(given["topology"], ranks),
         timeout=_timeout(given["timeout"]),
         workers=None if workers is None else whole_number("workers", workers),
         sms=None if sms is None else whole_number("sms", sms),
@@ -105,8 +109,10 @@ def check_settings(ranks: int, shapes: Shapes, **given: Any) -> Settings:
 
 
 def _device(given: Any, backend: str) -> torch.device:
-    one_of("backend", backend, ("auto", *BACKENDS))
-    served = {each.device_type for each in BACKENDS.values() if backend in ("auto", each.name)}
+    one_of("backend", backend, ("auto", *every_backend()))
+    served = {
+        each.device_type for each in BACKENDS.values() if backend in ("auto", COLLECTIVE.name, each.name)
+    }
     kind = str(given).partition(":")[0]
     if kind not in served or (chosen := backend_for(backend, kind)) is None:
         choices = " or ".join(map(repr, sorted(served)))
@@ -115,18 +121,6 @@ def _device(given: Any, backend: str) -> torch.device:
         # Until its runtime has loaded, torch does not know the device's name.
         refuse_in_capture(runtime(chosen.runtime), "Buffer()")
     return torch.empty(0, device=given).device
-
-
-def _topology(given: Any, ranks: int) -> Topology | None:
-    if given is None:
-        return None
-    if not isinstance(given, Topology):
-        raise TypeError(f"topology={given!r} must be a ubep.Topology, or None to detect it")
-    if num_ranks(given) != ranks:
-        raise ValueError(
-            f"topology has {num_ranks(given)} ranks but the group has {ranks}; describe the group"
-        )
-    return given
 
 
 def _timeout(given: Any) -> float:

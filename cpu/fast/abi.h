@@ -17,25 +17,26 @@ typedef struct ubep_fast ubep_fast;
 enum { UBEP_FAST_ENTRY_BITS = 40 };
 
 typedef struct {
-  int64_t num_stages, num_transfers;
+  int64_t num_stages, most_transfers;
   int64_t bottleneck;     // the most rows that a server sends to the others, or receives from them
+  int64_t most_received;  // the most rows that a rank receives from other servers
   int64_t most_balanced;  // the most rows that a rank hands to other lanes, or takes from them
   int64_t most_local;  // the most rows that a rank sends to the others of its server, or receives from them
 } ubep_fast_summary;
 
-// Null if an entry is negative or has too many bits. The matrix must outlive the result.
+// Null if an entry is negative or has too many bits, or memory ran out. The matrix must outlive the result.
 ubep_fast* ubep_fast_create(const int64_t* matrix, int ranks, int ranks_per_server,
                             ubep_fast_summary* summary);
 void ubep_fast_destroy(ubep_fast* plan);
 
 // Fills `stages` [num_stages, 2] with each stage's length and the end of its transfers, and `transfers`
-// [num_transfers, 3] with source rank, destination rank and rows.
+// [most_transfers, 3], from its start, with source rank, destination rank and rows.
 void ubep_fast_stages(const ubep_fast* plan, int64_t* stages, int64_t* transfers);
 
 // A piece is (stage, lane, source rank, destination rank, first row among that pair's, rows). Lists those
-// that leave or enter a server, or all for -1, by stage and in the order in which each lane carries them.
-// Returns their number, and writes them if there is room.
-int64_t ubep_fast_pieces(const ubep_fast* plan, int server, int64_t* pieces, int64_t room);
+// that leave or enter a server, or all for -1, by stage and in the order in which each lane carries them. A
+// stage longer than `most_rows` counts as several. Returns their number, and writes them if there is room.
+int64_t ubep_fast_pieces(const ubep_fast* plan, int server, int64_t most_rows, int64_t* pieces, int64_t room);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -1,5 +1,7 @@
 // FAST (Lei et al., NSDI 2026): balance each tile over the lanes, cross the network in one-to-one stages, and
 // redistribute. A tile is the traffic from one server to another.
+#include <new>
+
 #include "cpu/fast/abi.h"
 #include "cpu/fast/stages.h"
 
@@ -8,7 +10,7 @@ struct ubep_fast {
   int ranks, lanes, servers;
   std::vector<int64_t> own;     // [from server][to server][lane]: what each lane's own rank sends
   std::vector<int64_t> quotas;  // [from server][to server]
-  std::vector<int64_t> stages, transfers;
+  std::vector<int64_t> loads;   // as `own`, after balancing
   ubep::fast::Stages schedule;
 
   size_t tile(int from, int to) const { return size_t(from) * servers + to; }
@@ -36,7 +38,7 @@ void balance(int64_t* loads, int lanes, int64_t quota, Move move) {
 bool sum_tiles(ubep_fast& plan, ubep_fast_summary& summary) {
   const int lanes = plan.lanes, servers = plan.servers;
   uint64_t all_bits = 0;
-  std::vector<int64_t> received(plan.ranks);
+  std::vector<uint64_t> received(plan.ranks), local(plan.ranks);
   for (int rank = 0; rank < plan.ranks; ++rank) {
     const int from = rank / lanes;
     const auto* entries = reinterpret_cast<const uint64_t*>(plan.matrix) + size_t(rank) * plan.ranks;
@@ -45,15 +47,17 @@ bool sum_tiles(ubep_fast& plan, ubep_fast_summary& summary) {
       for (int lane = 0; lane < lanes; ++lane) {
         sum += entries[to * lanes + lane];
         all_bits |= entries[to * lanes + lane];
+        received[to * lanes + lane] += to == from ? 0 : entries[to * lanes + lane];
       }
       plan.own[plan.tile(from, to) * lanes + rank % lanes] = to == from ? 0 : int64_t(sum);
       if (to == from) summary.most_local = std::max(summary.most_local, int64_t(sum - entries[rank]));
     }
     if (all_bits >> UBEP_FAST_ENTRY_BITS != 0) return false;
     for (int peer = from * lanes; peer < (from + 1) * lanes; ++peer)
-      received[peer] += peer == rank ? 0 : int64_t(entries[peer]);
+      local[peer] += peer == rank ? 0 : entries[peer];
   }
-  summary.most_local = std::max(summary.most_local, *std::max_element(received.begin(), received.end()));
+  summary.most_local = std::max(summary.most_local, int64_t(*std::max_element(local.begin(), local.end())));
+  summary.most_received = int64_t(*std::max_element(received.begin(), received.end()));
   return true;
 }
 
@@ -77,25 +81,6 @@ std::vector<int64_t> set_quotas(ubep_fast& plan, ubep_fast_summary& summary) {
   summary.bottleneck = *std::max_element(totals.begin(), totals.end());
   summary.most_balanced = *std::max_element(moved.begin(), moved.end());
   return loads;
-}
-
-void list_transfers(ubep_fast& plan, std::vector<int64_t> loads) {
-  const int lanes = plan.lanes;
-  plan.transfers.reserve(plan.schedule.sends.size() * lanes * 3);
-  const Send* send = plan.schedule.sends.data();
-  for (const int64_t length : plan.schedule.lengths) {
-    for (int from = 0; from < plan.servers; ++from, ++send) {
-      int64_t* left = &loads[plan.tile(from, send->to) * lanes];
-      for (int lane = 0; lane < lanes; ++lane) {
-        const int64_t rows = std::min(send->rows, left[lane]);
-        if (rows == 0) continue;
-        left[lane] -= rows;
-        for (const int64_t value : {int64_t(from * lanes + lane), int64_t(send->to * lanes + lane), rows})
-          plan.transfers.push_back(value);
-      }
-    }
-    plan.stages.insert(plan.stages.end(), {length, int64_t(plan.transfers.size() / 3)});
-  }
 }
 
 // Rows of one pair of ranks that travel on one lane.
@@ -141,7 +126,7 @@ Lanes fill_lanes(const ubep_fast& plan, int from, int to) {
 }  // namespace ubep::fast
 
 ubep_fast* ubep_fast_create(const int64_t* matrix, int ranks, int ranks_per_server,
-                            ubep_fast_summary* summary) {
+                            ubep_fast_summary* summary) try {
   using namespace ubep::fast;
   const int servers = ranks / ranks_per_server;
   ubep_fast plan{matrix,
@@ -151,46 +136,73 @@ ubep_fast* ubep_fast_create(const int64_t* matrix, int ranks, int ranks_per_serv
                  std::vector<int64_t>(size_t(servers) * ranks),
                  std::vector<int64_t>(size_t(servers) * servers),
                  {},
-                 {},
                  {}};
   *summary = {};
   if (!sum_tiles(plan, *summary)) return nullptr;
-  std::vector<int64_t> loads = set_quotas(plan, *summary);
+  plan.loads = set_quotas(plan, *summary);
   plan.schedule = decompose(plan.quotas, servers);
-  list_transfers(plan, std::move(loads));
+
   summary->num_stages = int64_t(plan.schedule.lengths.size());
-  summary->num_transfers = int64_t(plan.transfers.size() / 3);
+  for (const Send& send : plan.schedule.sends)
+    summary->most_transfers += send.rows > 0 ? ranks_per_server : 0;
   return new ubep_fast(std::move(plan));
+} catch (const std::bad_alloc&) {
+  return nullptr;
 }
 
 void ubep_fast_destroy(ubep_fast* plan) { delete plan; }
 
 void ubep_fast_stages(const ubep_fast* plan, int64_t* stages, int64_t* transfers) {
-  std::copy(plan->stages.begin(), plan->stages.end(), stages);
-  std::copy(plan->transfers.begin(), plan->transfers.end(), transfers);
-}
-
-int64_t ubep_fast_pieces(const ubep_fast* plan, int server, int64_t* pieces, int64_t room) {
-  using namespace ubep::fast;
-  std::vector<Lanes> tiles(plan->quotas.size());
-  int64_t count = 0;
-  for (size_t index = 0; index < plan->schedule.sends.size(); ++index) {
-    const Send& send = plan->schedule.sends[index];
-    const int stage = int(index / plan->servers), from = int(index % plan->servers);
-    if (send.rows == 0 || (server >= 0 && server != from && server != send.to)) continue;
-    Lanes& lanes = tiles[plan->tile(from, send.to)];
-    if (lanes.empty()) lanes = fill_lanes(*plan, from, send.to);
-    for (int lane = 0; lane < plan->lanes; ++lane) {
-      for (int64_t wanted = send.rows; wanted > 0 && !lanes[lane].empty(); ++count) {
-        Run& run = lanes[lane].back();
-        const int64_t rows = std::min(wanted, run.rows),
-                      piece[] = {stage, lane, run.source, run.destination, run.first, rows};
-        if (count < room) std::copy_n(piece, 6, pieces + 6 * count);
-        wanted -= rows;
-        run.first += rows;
-        if ((run.rows -= rows) == 0) lanes[lane].pop_back();
+  const int lanes = plan->lanes;
+  std::vector<int64_t> loads = plan->loads;
+  const ubep::fast::Send* send = plan->schedule.sends.data();
+  int64_t* next = transfers;
+  for (const int64_t length : plan->schedule.lengths) {
+    for (int from = 0; from < plan->servers; ++from, ++send) {
+      int64_t* left = &loads[plan->tile(from, send->to) * lanes];
+      for (int lane = 0; lane < lanes; ++lane) {
+        const int64_t rows = std::min(send->rows, left[lane]);
+        if (rows == 0) continue;
+        left[lane] -= rows;
+        *next++ = from * lanes + lane;
+        *next++ = send->to * lanes + lane;
+        *next++ = rows;
       }
     }
+    *stages++ = length;
+    *stages++ = (next - transfers) / 3;
+  }
+}
+
+int64_t ubep_fast_pieces(const ubep_fast* plan, int server, int64_t most_rows, int64_t* pieces,
+                         int64_t room) {
+  using namespace ubep::fast;
+  std::vector<Lanes> tiles(plan->quotas.size());
+  int64_t count = 0, part = 0;
+  const auto carry = [&](std::vector<Run>& runs, int lane, int64_t wanted) {
+    for (; wanted > 0 && !runs.empty(); ++count) {
+      Run& run = runs.back();
+      const int64_t rows = std::min(wanted, run.rows),
+                    piece[] = {part, lane, run.source, run.destination, run.first, rows};
+      if (count < room) std::copy_n(piece, 6, pieces + 6 * count);
+      wanted -= rows;
+      run.first += rows;
+      if ((run.rows -= rows) == 0) runs.pop_back();
+    }
+  };
+  const Send* sends = plan->schedule.sends.data();
+  for (const int64_t length : plan->schedule.lengths) {
+    for (int64_t done = 0; done < length; done += most_rows, ++part) {
+      for (int from = 0; from < plan->servers; ++from) {
+        const Send& send = sends[from];
+        if (send.rows <= done || (server >= 0 && server != from && server != send.to)) continue;
+        Lanes& lanes = tiles[plan->tile(from, send.to)];
+        if (lanes.empty()) lanes = fill_lanes(*plan, from, send.to);
+        for (int lane = 0; lane < plan->lanes; ++lane)
+          carry(lanes[lane], lane, std::min(most_rows, send.rows - done));
+      }
+    }
+    sends += plan->servers;
   }
   return count;
 }

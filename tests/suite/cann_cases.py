@@ -6,11 +6,10 @@ from unittest import mock
 
 import torch
 from cann_contract import Contract, run_expert
-from rounds import assert_same_bits
+from rounds import BACKENDS, assert_same_bits, on_fabrics, ranks_per_fabric
 
 import ubep
 from ubep import cann
-from ubep.backends._library import BACKENDS
 from ubep.cann import _buffers
 
 SPECIAL = {"zero_expert_num": 1, "copy_expert_num": 2, "const_expert_num": 2}
@@ -120,7 +119,10 @@ def serving(group, backend, protocol="auto"):
     class Small(ubep.Buffer):
         def __init__(self, *arguments, **keywords):
             workers = None if BACKENDS[backend].runtime else 3
-            super().__init__(*arguments, **keywords, protocol=protocol, workers=workers, timeout=60)
+            with on_fabrics(group, ranks_per_fabric()) as route:
+                super().__init__(
+                    *arguments, **keywords, protocol=protocol, workers=workers, timeout=60, route=route
+                )
 
     cann.register_group("suite", group)
     with mock.patch.multiple(_buffers, BACKEND=backend, Buffer=Small):

@@ -114,6 +114,7 @@ def prepare(group, options, device, seed=0):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.launches
 def test_the_engines_calls_are_one_launch_each_and_nothing_else(group, backend):
     with serving(group, backend) as (names, device):
         for step, options in STEPS:
@@ -137,6 +138,7 @@ def both_ops(given):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.launches
 def test_no_option_reads_a_value_on_the_host_and_these_need_no_torch_operator(group, backend):
     in_kernel = {"mask": "slots", "addend": 2, "waits": True, **SPECIAL, "const_expert_num": 0}
     reads = {"_local_scalar_dense", "item", "nonzero", "masked_select", "is_nonzero", "equal", "bincount"}
@@ -152,6 +154,7 @@ def test_no_option_reads_a_value_on_the_host_and_these_need_no_torch_operator(gr
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.launches
 def test_replayed_launches_give_fresh_results(group, backend):
     with serving(group, backend) as (names, device):
         for step, options in STEPS[:3]:

@@ -98,6 +98,7 @@ def test_a_slow_rank_passes_and_a_silent_one_is_named(group, backend, protocol):
 
 @pytest.mark.ranks(2)
 @every_protocol
+@pytest.mark.launches
 def test_a_failure_shows_in_the_results_when_no_python_runs_between_calls(group, backend, protocol):
     setup = Setup(num_experts=4)
     good, bad = setup.inputs([4, 4]), setup.inputs([4, 4])

@@ -4,9 +4,7 @@ import time
 
 import pytest
 import torch
-from rounds import PROTOCOLS, Setup, dispatch, quants, round_trip
-
-from ubep.backends._library import BACKENDS
+from rounds import BACKENDS, PROTOCOLS, Setup, dispatch, quants, round_trip
 
 SENTINEL = 0xFFE5FFC3FFA1FF87 - 2**64
 

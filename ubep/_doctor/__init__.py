@@ -12,11 +12,11 @@ from ubep._doctor import report
 from ubep._doctor.trials import Finding, alone, examine
 from ubep._group import Group, init
 from ubep._version import __version__
-from ubep.backends._library import BACKENDS, Backend
+from ubep.backends._library import Backend, every_backend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--backend", choices=BACKENDS, help="try only this back end")
+    parser.add_argument("--backend", choices=every_backend(), help="try only this back end")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -24,9 +24,9 @@ def run(options: argparse.Namespace) -> None:
         group, launch_problem = init(), None
     except RuntimeError as error:
         group, launch_problem = alone(), str(error)
-    names = [options.backend] if options.backend else list(BACKENDS)
+    names = [options.backend] if options.backend else list(every_backend())
     hosts = group.all_gather(socket.gethostname())
-    found = {name: examine(group, BACKENDS[name]) for name in names}
+    found = {name: examine(group, every_backend()[name]) for name in names}
     if group.rank != 0:
         return
     results = {

@@ -1,5 +1,6 @@
 """Tries a back end: on each rank alone, then on each fabric's ranks together, then on pairs of them."""
 
+import dataclasses
 import functools
 import multiprocessing
 import signal
@@ -12,12 +13,13 @@ from multiprocessing.connection import Connection
 import torch
 from torch.distributed import HashStore, PrefixStore  # type: ignore[attr-defined]
 
+from ubep import _known_answer
 from ubep._buffer import Buffer
 from ubep._channels import MpiChannel, StoreChannel
 from ubep._group import Group
 from ubep._own_device import local_rank, take_device
 from ubep.backends._abi import FOLDER
-from ubep.backends._library import Backend, Device, describe, load
+from ubep.backends._library import COLLECTIVE, Backend, Device, describe, load
 
 _ALONE_SECONDS = 180.0  # a device can take a minute to start when all of a host's start at once
 _PAIRS_SECONDS = 120.0
@@ -40,6 +42,8 @@ def alone() -> Group:
 
 def examine(group: Group, backend: Backend) -> list[Finding]:
     """Return every rank's finding. Collective."""
+    if backend is COLLECTIVE:
+        return group.all_gather(Finding(True, *_try_buffer(group, backend, torch.device("cpu"))))
     place = local_rank(group)
     own = Finding(built=(FOLDER / f"libubep_{backend.name.replace('-', '_')}.so").exists())
     if own.built:
@@ -97,10 +101,14 @@ def _in_a_child(trial: Callable[[Finding], None], own: Finding) -> None:
 
 def _try_buffer(group: Group, backend: Backend, device: torch.device) -> tuple[str | None, str | None]:
     """Return the problem and the warning. `auto` makes round trips and compares them with the reference."""
+    shapes = dataclasses.asdict(_known_answer.small_shapes(group.size))
+    del shapes["first_expert"]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            Buffer(group, group.size, 8, 1, 1, device=device, backend=backend.name, protocol="auto").close()
+            with Buffer(group, **shapes, device=device, backend=backend.name) as ep:
+                if backend is COLLECTIVE:  # which `auto` takes untested, as the last resort
+                    _known_answer.run(ep._engine)
         except Exception as error:
             return str(error), None
     return None, next((text for each in caught if (text := str(each.message)).startswith("ubep")), None)

@@ -53,9 +53,13 @@ def _cause(fault: Any, plan: Plan) -> str:
     return "it was interrupted"
 
 
-def explain(fault: Any, plan: Plan) -> str:
+def failure(fault: Any, cause: str) -> str:
     call = f"{_OPERATIONS.get(fault.operation)} {fault.call}"
     return (
-        f"rank {fault.finder} failed in {call}, phase {_PHASES.get(fault.phase)}: {_cause(fault, plan)}. "
+        f"rank {fault.finder} failed in {call}, phase {_PHASES.get(fault.phase)}: {cause}. "
         "This buffer stays failed; make a new one on every rank"
     )
+
+
+def explain(fault: Any, plan: Plan) -> str:
+    return failure(fault, _cause(fault, plan))

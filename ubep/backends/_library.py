@@ -43,6 +43,14 @@ def backend_for(name: str, device_type: str) -> Backend | None:
     return next((each for each in serving if each.name != other_vendor), None)
 
 
+# It has no library, and serves every device. Its plans take their formats from the CPU's profile.
+COLLECTIVE = Backend("collective", "cpu", PROFILES["cpu"], "torch.distributed")
+
+
+def every_backend() -> dict[str, Backend]:
+    return {**BACKENDS, COLLECTIVE.name: COLLECTIVE}
+
+
 class Device(NamedTuple):
     """A ubep_device that can travel between ranks."""
 

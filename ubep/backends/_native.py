@@ -1,7 +1,5 @@
 """One buffer in a native library: its set-up, its launches and its teardown."""
 
-import atexit
-import os
 import threading
 import weakref
 from types import TracebackType
@@ -13,7 +11,9 @@ from torch import Tensor
 from ubep._errors import CommError
 from ubep._group import Group
 from ubep._together import on_every_rank
-from ubep.backends._abi import FORMATS, constants, ffi, native_plan, pack_call
+from ubep.backends import _live
+from ubep.backends._abi import FORMATS, constants, ffi, native_plan, pack_call, pack_call_with_options
+from ubep.backends._calls import CombineCall, DispatchCall
 from ubep.backends._faults import explain
 from ubep.backends._library import Backend, Device, check, load
 from ubep.backends._outputs import Outputs
@@ -33,6 +33,10 @@ def _keep_exception(_: type[BaseException], error: BaseException, __: TracebackT
 def _run_signal_handlers() -> int:
     """Entering any Python function runs the pending handlers; if one raises, the call is abandoned."""
     return 0
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 class NativeEngine:
@@ -60,7 +64,7 @@ class NativeEngine:
         except BaseException:
             self.close()
             raise
-        _live.add(self)
+        _live.engines.add(self)
 
     def _check_memory(self, devices: list[Device]) -> None:
         own = devices[self.plan.rank]
@@ -86,7 +90,7 @@ class NativeEngine:
     def _own(self, buffer: Any) -> None:
         """The peers' mappings keep a window in host memory alive, so a rank frees its buffer alone."""
         self._finalizer = weakref.finalize(self, self._library.ubep_destroy, buffer)
-        self._finalizer.atexit = False  # _close_idle knows which are safe to destroy
+        self._finalizer.atexit = False  # _live knows which are safe to destroy
 
     def _connect(self, tickets: list[bytes]) -> None:
         arrays = [ffi.new("int32_t[]", table) for table in (self.plan.first_expert, self.plan.rank_of_key)]
@@ -134,6 +138,24 @@ class NativeEngine:
         ))  # fmt: skip
         return out
 
+    def run_dispatch(self, call: DispatchCall) -> None:
+        x, ids, mask, quant, out, scales, counts, handle, waits, cumulative, source_counts, special = call
+        self.run(pack_call_with_options(
+            _DISPATCH, x.shape[0], out.shape[0], x.data_ptr(), out.data_ptr(), handle.data_ptr(), 0,
+            ids.data_ptr(), ids.element_size(),
+            _address(mask), 0 if mask is None else 1 if mask.dim() == 1 else mask.shape[1],
+            FORMATS[quant], _address(scales), counts.data_ptr(),
+            _address(waits), cumulative, _address(source_counts), *special, 0, 0, 0, 0, 0,
+        ))  # fmt: skip
+
+    def run_combine(self, call: CombineCall) -> None:
+        x, rows, handle, weights, out, waits, special, own_x, const_rows, addend, second, float_out = call
+        self.run(pack_call_with_options(
+            _COMBINE, out.shape[0], rows, x.data_ptr(), out.data_ptr(), handle.data_ptr(), weights.data_ptr(),
+            0, 0, 0, 0, 0, 0, 0, _address(waits), 0, 0, *special,
+            _address(own_x), _address(const_rows), _address(addend), _address(second), float_out,
+        ))  # fmt: skip
+
     def rows_received(self, routing: Tensor) -> int | None:
         """None where the host would have to wait for the device to know."""
         if not routing.is_cpu:
@@ -143,7 +165,7 @@ class NativeEngine:
     def run(self, call: bytes) -> None:
         """Launch a packed ubep_call."""
         if self._in_call or not self._lock.acquire(False):
-            raise RuntimeError("this buffer is in another call; give each thread its own buffer")
+            raise RuntimeError(_live.BUSY)
         try:
             if self._refusal is not None:
                 self._refuse()
@@ -180,36 +202,14 @@ class NativeEngine:
 
     def close(self) -> None:
         with self._lock:
-            self._refusal = ValueError("this buffer is closed; make a new one")
+            self._refusal = ValueError(_live.CLOSED)
             if self.device.type == "cpu":  # frees the recycled memory
                 self.outputs = Outputs(self.plan.shapes, self.device, self.backend.profile.quants)
             if self._finalizer is not None and not self._in_call:
                 self._finalizer()
 
     def _disown(self) -> None:
-        """The child shares the parent's windows but not its threads, so it must neither call nor destroy."""
         self._lock, self._in_call = threading.RLock(), False
-        self._refusal = RuntimeError(
-            "this buffer belongs to the process that forked this one; make a new one"
-        )
+        self._refusal = RuntimeError(_live.FORKED)
         if self._finalizer is not None:
             self._finalizer.detach()
-
-
-_live: weakref.WeakSet[NativeEngine] = weakref.WeakSet()
-
-
-def _disown_all() -> None:
-    for engine in _live:
-        engine._disown()
-
-
-@atexit.register
-def _close_idle() -> None:
-    """A rank that exits under MPI lingers in MPI_Finalize, so only closing shows that it has left."""
-    for engine in _live:
-        if not engine._in_call:
-            engine.close()
-
-
-os.register_at_fork(after_in_child=_disown_all)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ubep._group import Group
-from ubep.backends import _teardown
+from ubep.backends import _live, _teardown
 from ubep.backends._abi import constants, ffi
 from ubep.backends._library import Backend, Device, load
-from ubep.backends._native import NativeEngine, _live
+from ubep.backends._native import NativeEngine
 from ubep.backends._runtimes import refuse_in_capture, runtime, stream_attribute
 from ubep.scheduler._plan import Plan
 
@@ -90,7 +90,7 @@ def _close_at_exit() -> None:
 
     @atexit.register
     def close_all() -> None:
-        for engine in _live:
+        for engine in _live.engines:
             if isinstance(engine, StreamedEngine):
                 NativeEngine.close(engine)  # refuses further calls
         _teardown.free_all()

@@ -19,7 +19,8 @@ from ubep._group import Group
 from ubep._together import on_every_rank
 from ubep._version import __version__
 from ubep.backends._abi import constants
-from ubep.backends._library import BACKENDS
+from ubep.backends._library import backend_for
+from ubep.backends._routed import RoutedEngine
 from ubep.backends._runtimes import runtime
 from ubep.cann import _groups, _watchdog
 from ubep.cann._log import logger
@@ -115,7 +116,10 @@ def _grow(
     asked, captured = zip(*on_every_rank(group, SETUP_TIMEOUT, state), strict=True)
     doubled = min(2 * last.max_tokens, constants.UBEP_MAX_TOKENS) if last else 1
     size = max(tokens, doubled, *asked)
-    buffer = _make(group, first_expert, max_tokens=size, device=device, backend=BACKEND, **shapes)
+    # On an accelerator the device's own ops serve better than `collective`, to which `auto` would fall back.
+    native = backend_for(BACKEND, device.type)
+    backend = BACKEND if native is None or is_capturing is None else native.name
+    buffer = _make(group, first_expert, max_tokens=size, device=device, backend=backend, **shapes)
     if is_capturing is not None:
         _watchdog.watch(buffer)
     _kept.setdefault(key, []).append(_Kept(buffer, size, is_capturing))
@@ -139,6 +143,12 @@ def _make(group: Group, first_expert: Sequence[int] | None, **settings: Any) -> 
         if isinstance(error, TypeError | ValueError | CommError) or not is_first:
             raise
         raise UnusableError(f"ubep cannot serve this group of {group.size} ranks: {error}") from error
+    if isinstance(buffer._engine, RoutedEngine) and _capture_check(settings["device"]) is not None:
+        buffer.close()
+        raise (UnusableError if is_first else RuntimeError)(
+            f"ubep cannot serve this group of {group.size} ranks: they span several fabrics, and a graph "
+            "cannot capture calls between those; keep the group within one superpod"
+        )
     if is_first and group.rank == 0:
         logger().info(
             "ubep %s serves the MoE dispatch and combine ops on %d ranks (back end %s, protocol %s)",
@@ -148,9 +158,7 @@ def _make(group: Group, first_expert: Sequence[int] | None, **settings: Any) -> 
 
 
 def _capture_check(device: torch.device) -> Callable[[], bool] | None:
-    backend = BACKENDS.get(BACKEND) or next(
-        (each for each in BACKENDS.values() if each.device_type == device.type), None
-    )
+    backend = backend_for(BACKEND, device.type)
     if backend is None or backend.runtime is None:
         return None
     check: Callable[[], bool] = runtime(backend.runtime).is_current_stream_capturing

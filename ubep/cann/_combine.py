@@ -6,13 +6,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ubep._group import Group
-from ubep.backends._abi import constants, pack_call_with_options
+from ubep.backends._calls import CombineCall
 from ubep.cann import _in_torch
 from ubep.cann._arguments import FP32, INT32, check_mask, check_quant_mode, check_waits, dense
 from ubep.cann._dispatch import engine_for, rebuild_handle
 from ubep.cann._sizes import Sizes
-
-_COMBINE = constants.UBEP_COMBINE
 
 
 class CombineOptions(NamedTuple):
@@ -53,16 +51,11 @@ def combine(
 
     engine, residual = engine_for(group, sizes, x), options.residual
     out = (engine.outputs.sums if residual is None else engine.outputs.float_sums)(sizes.tokens, hidden)
-    engine.run(pack_call_with_options(
-        _COMBINE, sizes.tokens, sizes.rows, x.data_ptr(), out.data_ptr(), handle.data_ptr(),
-        weights.data_ptr(), 0, 0, 0, 0, 0, 0, 0, _address(waits), 0, 0, *sizes.special_experts,
-        _address(own_x), _address(const_rows), _address(addend), _address(residual), residual is not None,
+    engine.run_combine(CombineCall(
+        x, sizes.rows, handle, weights, out, waits, sizes.special_experts,
+        own_x, const_rows, addend, residual, residual is not None,
     ))  # fmt: skip
     return out
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _check_addend(given: Tensor, sizes: Sizes, x: Tensor) -> Tensor:

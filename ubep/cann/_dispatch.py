@@ -5,16 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ubep._engines import Engine
 from ubep._group import Group
-from ubep.backends._abi import FORMATS, constants, pack_call_with_options
-from ubep.backends._native import NativeEngine
+from ubep.backends._abi import constants
+from ubep.backends._calls import DispatchCall
 from ubep.cann import _buffers, _in_torch
 from ubep.cann._arguments import FP32, check_mask, check_quant_mode, check_waits, dense
 from ubep.cann._sizes import Sizes
 
 Outputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
-_DISPATCH = constants.UBEP_DISPATCH
 _RANKS_PER_SERVER = 8
 
 
@@ -30,7 +30,7 @@ class DispatchOptions(NamedTuple):
     expert_token_nums_type: int = 1
 
 
-def engine_for(group: Group, sizes: Sizes, x: Tensor, slot_by_slot: bool = False) -> NativeEngine:
+def engine_for(group: Group, sizes: Sizes, x: Tensor, slot_by_slot: bool = False) -> Engine:
     """With `slot_by_slot`, each slot is a token with a row of its own. The handle comes out the same."""
     slots = sizes.top_k + sizes.shared_experts
     return _buffers.buffer_for(
@@ -67,20 +67,16 @@ def dispatch(group: Group, sizes: Sizes, x: Tensor, ids: Tensor, options: Dispat
     if smooths or sizes.shared_ranks:
         ids, mask = _in_torch.live_ids(ids, mask), None
         ids = _in_torch.with_shared_slots(ids, sizes) if sizes.shared_ranks else ids
-        ids = ids.contiguous()
+        ids = ids.contiguous().view(-1, 1) if smooths else ids.contiguous()
 
     engine = engine_for(group, sizes, x, smooths)
     outputs = engine.outputs
     rows, scales = outputs.rows[quant](sizes.rows, x.shape[1]), outputs.scales(sizes.rows)
     handle, source_counts = outputs.routing(sizes.assist_words), outputs.routing(num_sources)
     counts = outputs.counts(sizes.local_experts)
-    engine.run(pack_call_with_options(
-        _DISPATCH, x.shape[0], sizes.rows, x.data_ptr(), rows.data_ptr(), handle.data_ptr(), 0,
-        ids.data_ptr(), ids.element_size(),
-        0 if mask is None else mask.data_ptr(), 0 if mask is None else 1 if mask.dim() == 1 else sizes.top_k,
-        FORMATS[quant], 0 if quant is None else scales.data_ptr(), counts.data_ptr(),
-        0 if waits is None else waits.data_ptr(), options.expert_token_nums_type == 0,
-        source_counts.data_ptr(), *sizes.special_experts, 0, 0, 0, 0, 0,
+    engine.run_dispatch(DispatchCall(
+        x, ids, mask, quant, rows, None if quant is None else scales, counts, handle,
+        waits, options.expert_token_nums_type == 0, source_counts, sizes.special_experts,
     ))  # fmt: skip
     if smooths:
         rows, scales = _in_torch.split_words(rows, hidden)

@@ -12,6 +12,7 @@ import time
 
 from ubep._buffer import Buffer
 from ubep.backends._abi import ffi
+from ubep.backends._native import NativeEngine
 from ubep.cann._log import logger
 
 PERIOD = 0.5  # seconds
@@ -53,6 +54,7 @@ def _patrol() -> None:
 def _report_failures() -> None:
     for buffer in list(_watched):
         engine = buffer._engine
+        assert isinstance(engine, NativeEngine)
         fault = engine._library.ubep_find_fault(engine._buffer)
         if fault != ffi.NULL:
             _watched.remove(buffer)

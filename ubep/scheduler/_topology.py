@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ubep._checks import whole_number
 
@@ -37,15 +37,22 @@ class Topology:
     __module__ = "ubep"
 
     _locations: tuple[Location, ...]
+    _network_gbps: float | None = None
 
     @classmethod
-    def cluster(cls, servers: int, ranks_per_server: int) -> Topology:
-        """Servers that share nothing but a network, with consecutive ranks on each."""
+    def cluster(cls, servers: int, ranks_per_server: int, *, network_gbps: float | None = None) -> Topology:
+        """Servers that share nothing but a network, with consecutive ranks on each.
+
+        `network_gbps` is one rank's link, for the cost model that chooses the route.
+        """
+        if network_gbps is not None and not (isinstance(network_gbps, int | float) and network_gbps > 0):
+            raise ValueError(f"network_gbps={network_gbps!r} must be a number of Gbit/s above 0")
         servers = whole_number("servers", servers)
         ranks_per_server = whole_number("ranks_per_server", ranks_per_server)
-        return cls(
-            tuple(Location(server, 0, i) for server in range(servers) for i in range(ranks_per_server))
+        locations = tuple(
+            Location(server, 0, i) for server in range(servers) for i in range(ranks_per_server)
         )
+        return cls(locations, network_gbps)
 
     @classmethod
     def cm384(cls, ranks: int) -> Topology:
@@ -76,3 +83,24 @@ def fabrics(topology: Topology) -> list[list[int]]:
     for rank, location in enumerate(topology._locations):
         members.setdefault(location.fabric, []).append(rank)
     return list(members.values())
+
+
+def check_topology(given: Any, ranks: int) -> Topology | None:
+    if given is None:
+        return None
+    if not isinstance(given, Topology):
+        raise TypeError(f"topology={given!r} must be a ubep.Topology, or None to detect it")
+    if num_ranks(given) != ranks:
+        raise ValueError(
+            f"topology has {num_ranks(given)} ranks but the group has {ranks}; describe the group"
+        )
+    return given
+
+
+def by_host(hosts: list[str]) -> Topology:
+    """Each host as a fabric, from every rank's host name."""
+    return Topology(tuple(Location(hosts.index(host), 0, 0) for host in hosts))
+
+
+def part_of(topology: Topology, ranks: list[int]) -> Topology:
+    return Topology(tuple(topology._locations[rank] for rank in ranks))

@@ -1,0 +1,146 @@
+"""The local halves of dispatch and combine in torch, around an exchange of uint8 rows.
+
+As in the kernels, a token crosses to a rank once. Its row is followed by its scales, its number, and each
+slot's expert. A handle has the kernels' size: a head, each slot's expert, a gap, and each row's origin.
+"""
+
+import torch
+from torch import Tensor
+
+from ubep import reference
+from ubep.backends._calls import CombineCall, DispatchCall
+from ubep.scheduler._fast import Ints
+from ubep.scheduler._plan import Plan, Shapes
+
+_HEAD_WORDS = 8
+_SLOT_BITS = 21
+
+
+class Placement:
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.num_ranks, self.num_experts = plan.num_ranks, plan.shapes.num_experts
+        self.first, self.count = plan.first_expert[plan.rank], plan.num_local_experts
+        self._ends = torch.tensor(plan.first_expert[1:], device=device)
+
+    def ranks_of(self, ids: Tensor) -> Tensor:
+        """`num_ranks` for a slot that is not sent."""
+        return torch.bucketize(ids, self._ends, right=True).masked_fill(ids < 0, self.num_ranks)
+
+
+def widest_row(shapes: Shapes) -> int:
+    """In bytes."""
+    quantized = _padded(shapes.hidden) + 4 * -(-shapes.hidden // 128)
+    return max(_padded(shapes.hidden * shapes.dtype.itemsize), quantized) + 4 * (1 + shapes.top_k)
+
+
+def handle_words(slots: int, rows: int) -> int:
+    return _HEAD_WORDS + 2 * slots + rows
+
+
+def handle_head(handle: Tensor) -> tuple[int, int]:
+    """The dispatch's call number, and the rows that it received."""
+    low, high, rows = handle[:3].tolist()
+    return high << 31 | low, rows
+
+
+def _padded(size: int) -> int:
+    return -(-size // 4) * 4
+
+
+def _bytes(rows: Tensor) -> Tensor:
+    """Each row's bytes, in place."""
+    rows = rows if rows.dim() == 2 else rows[:, None]
+    return (
+        rows.view(torch.uint8)
+        if rows.stride(1) == 1
+        else rows.as_strided(rows.shape, (1, 1)).view(torch.uint8)
+    )
+
+
+def live_ids(call: DispatchCall, num_experts: int) -> tuple[Tensor, tuple[int, int] | None]:
+    """Each slot's expert or -1, and the first bad id with its slot."""
+    ids, mask = call.expert_ids.long(), call.mask
+    if mask is not None:
+        ids = ids.where(mask if mask.dim() == 2 else mask[:, None], -1)
+    bad = ((ids < -1) | (ids >= num_experts + sum(call.special_experts))).flatten().nonzero()
+    return ids, (int(ids.flatten()[bad[0]]), int(bad[0])) if len(bad) else None
+
+
+def rows_to_send(
+    call: DispatchCall, ids: Tensor, placement: Placement
+) -> tuple[Tensor, list[int], list[int]]:
+    """The rows by destination and token, and how many rows and slots each rank gets."""
+    size, ranks = placement.num_ranks, placement.ranks_of(ids)
+    slots = ids.new_zeros(len(ids), size + 1).scatter_add_(1, ranks, torch.ones_like(ids))[:, :size]
+    parts = [call.x] if call.quant is None else list(reference.quantize(call.x, call.quant))
+    parts = [_bytes(part.contiguous()) for part in parts]
+    parts[0] = torch.nn.functional.pad(parts[0], (0, -parts[0].shape[1] % 4))
+    numbers = torch.arange(len(ids), device=ids.device)[:, None]
+    packed = torch.cat([*parts, _bytes(torch.cat([numbers, ids], 1).int())], 1)
+    sent, slots_sent = torch.stack([(slots > 0).sum(0), slots.sum(0)]).tolist()
+    return packed.index_select(0, slots.T.nonzero()[:, 1]), sent, slots_sent
+
+
+def place(
+    call: DispatchCall, ids: Tensor, arrivals: Tensor, received: Ints, number: int, placement: Placement
+) -> None:
+    """Write the dispatch's outputs, from the rows that arrived by source and token."""
+    top_k, size = ids.shape[1], placement.num_ranks
+    trailers = arrivals[:, -4 * (1 + top_k) :].view(torch.int32).long()
+    local = trailers[:, 1:] - placement.first
+    row, slot = ((local >= 0) & (local < placement.count)).nonzero(as_tuple=True)
+    expert, order = local[row, slot].sort(stable=True)
+    row, slot, count = row[order], slot[order], len(order)
+    out = _bytes(call.out)
+    torch.index_select(arrivals[:, : out.shape[1]], 0, row, out=out[:count])
+    if call.quant is not None and call.scales is not None:
+        _bytes(call.scales)[:count] = arrivals[row, _padded(out.shape[1]) : -4 * (1 + top_k)]
+    source = torch.repeat_interleave(torch.tensor(received, device=ids.device), output_size=len(arrivals))[
+        row
+    ]
+    by_source = (expert * size + source).bincount(minlength=placement.count * size)
+    counts = by_source.view(-1, size).sum(1)
+    call.counts.copy_(counts.cumsum(0) if call.cumulative else counts)
+    if call.source_counts is not None:
+        call.source_counts[: len(by_source)] = by_source.cumsum(0)
+    call.handle[:3] = torch.tensor([number & (2**31 - 1), number >> 31, count], device="cpu")
+    call.handle[_HEAD_WORDS:][: ids.numel()] = ids.flatten()
+    call.handle[handle_words(ids.numel(), 0) :][:count] = (
+        source << _SLOT_BITS | trailers[row, 0] * top_k + slot
+    )
+
+
+def rows_to_return(call: CombineCall, count: int, placement: Placement) -> tuple[Tensor, list[int]]:
+    """The experts' rows by home rank and slot, and how many each rank gets."""
+    origins, order = call.handle[handle_words(call.weights.numel(), 0) :][:count].sort()
+    sent = (origins >> _SLOT_BITS).bincount(minlength=placement.num_ranks).tolist()
+    return _bytes(call.x).index_select(0, order), sent
+
+
+def reduce(call: CombineCall, arrivals: Tensor, placement: Placement) -> None:
+    """Write the sums, from the rows that arrived by expert's rank and slot."""
+    tokens, top_k = call.weights.shape
+    ids = call.handle[_HEAD_WORDS:][: tokens * top_k].long()
+    places = placement.ranks_of(ids).argsort(stable=True).argsort().view(tokens, top_k)
+    ids, rows = ids.view(tokens, top_k), arrivals.view(-1).view(call.x.dtype).view(-1, call.x.shape[1])
+    first_copy = placement.num_experts + call.special_experts[0]
+    first_const = first_copy + call.special_experts[1]
+    total = torch.zeros(call.out.shape, dtype=torch.float32, device=ids.device)
+    for slot in range(top_k):
+        own = ids[:, slot]
+
+        def add(chosen: Tensor, terms: Tensor, slot: int = slot) -> None:
+            total.index_add_(0, chosen, terms.float() * call.weights[chosen, slot, None])
+
+        chosen = ((own >= 0) & (own < placement.num_experts)).nonzero()[:, 0]
+        add(chosen, rows[places[chosen, slot]])
+        if call.own_x is not None:
+            chosen = ((own >= first_copy) & (own < first_const)).nonzero()[:, 0]
+            add(chosen, call.own_x[chosen])
+        if call.const_rows is not None:
+            chosen = (own >= first_const).nonzero()[:, 0]
+            add(chosen, call.const_rows[own[chosen] - first_const, chosen])
+    for addend in (call.addend, call.second_addend):
+        if addend is not None:
+            total = (total + addend.view(total.shape)).where((ids >= 0).any(1, keepdim=True), total)
+    call.out.copy_(total)

@@ -1,0 +1,131 @@
+"""FAST's plan for one all-to-all between servers. cpu/fast/ has its inner loop."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cffi
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ubep._checks import whole_number
+
+Ints = NDArray[np.int64]
+
+_FOLDER = Path(__file__).parent.parent / "backends"
+_LIBRARY = _FOLDER / "libubep_fast.so"
+MOST_RANKS = 1024
+ENTRY_BITS = 40  # UBEP_FAST_ENTRY_BITS
+NOT_BUILT = "FAST's planner is not built; it needs Linux and a C++17 compiler, and ubep installed again"
+_ffi: Any = cffi.FFI()
+_NO_LIMIT = 2**62
+
+
+def is_built() -> bool:
+    return _LIBRARY.exists()
+
+
+@functools.cache
+def _library() -> Any:
+    if not is_built():
+        raise RuntimeError(NOT_BUILT)
+    header = (_FOLDER / "fast_abi.h").read_text()
+    _ffi.cdef(re.sub(r"#ifdef __cplusplus.*?#endif|#[^\n]*", "", header, flags=re.DOTALL))
+    return _ffi.dlopen(str(_LIBRARY))
+
+
+def _pointer(array: Ints) -> Any:
+    return _ffi.from_buffer("int64_t[]", array)
+
+
+class Stage(NamedTuple):
+    """A time in which each rank sends over the network to one rank at most, and receives from one."""
+
+    length: int  # the most rows of any transfer
+    transfers: Ints  # [n, 3]: source rank, destination rank, rows
+
+
+class FastPlan:
+    """The stages, longest first. Rows reach the senders, and leave the receivers, inside their servers."""
+
+    __module__ = "ubep.scheduler"
+
+    def __init__(self, matrix: Ints, ranks_per_server: int) -> None:
+        library, summary = _library(), _ffi.new("ubep_fast_summary*")
+        self._matrix, self._lanes, self._summary = matrix, ranks_per_server, summary
+        native = library.ubep_fast_create(_pointer(matrix), len(matrix), ranks_per_server, summary)
+        if not native:
+            check_entries(matrix)
+            raise MemoryError(f"no memory for a plan of {len(matrix)} ranks; free some, or use fewer ranks")
+        self._native = _ffi.gc(native, library.ubep_fast_destroy)
+        self._stages = np.empty((summary.num_stages, 2), np.int64)
+        self._transfers = np.empty((summary.most_transfers, 3), np.int64)
+        library.ubep_fast_stages(native, _pointer(self._stages), _pointer(self._transfers))
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        stages, begin = [], 0
+        for length, end in self._stages.tolist():
+            stages.append(Stage(length, self._transfers[begin:end]))
+            begin = end
+        return stages
+
+    @property
+    def lower_bound(self) -> float:
+        """The rows per network link that no schedule can beat."""
+        return int(self._summary.bottleneck) / self._lanes
+
+    def _pieces(self, server: int = -1, most_rows: int = _NO_LIMIT) -> Ints:
+        """[n, 6]: stage, lane, source, destination, first row, rows. Stages are cut to `most_rows`."""
+        list_pieces = functools.partial(_library().ubep_fast_pieces, self._native, server, most_rows)
+        pieces = np.empty((list_pieces(_ffi.NULL, 0), 6), np.int64)
+        list_pieces(_pointer(pieces), len(pieces))
+        return pieces
+
+    def __repr__(self) -> str:
+        return f"<ubep.scheduler.FastPlan: {len(self._matrix)} ranks, {len(self._stages)} stages>"
+
+
+def fast_plan(matrix: Any, ranks_per_server: int) -> FastPlan:
+    """Plan the exchange of `matrix[a][b]` rows from rank a to rank b. A server's ranks are consecutive."""
+    counts = traffic_matrix(matrix)
+    lanes = whole_number("ranks_per_server", ranks_per_server)
+    if len(counts) % lanes:
+        raise ValueError(
+            f"ranks_per_server={lanes} does not divide the matrix's {len(counts)} ranks; use a divisor"
+        )
+    return FastPlan(counts, lanes)
+
+
+def traffic_matrix(matrix: Any) -> Ints:
+    """A copy as a square int64 array. The signs of its entries are not yet checked."""
+    try:
+        array = np.asarray(matrix.detach().cpu() if isinstance(matrix, torch.Tensor) else matrix)
+    except ValueError:
+        lengths = sorted({len(row) if hasattr(row, "__len__") else 1 for row in matrix})
+        raise ValueError(
+            f"matrix is ragged, with rows of {lengths} entries; give each rank one for every rank"
+        ) from None
+    if array.ndim != 2 or not 0 < array.shape[0] == array.shape[1]:
+        raise ValueError(f"matrix has shape {list(array.shape)}; it must be square, [ranks, ranks]")
+    if len(array) > MOST_RANKS:
+        raise ValueError(f"matrix has {len(array)} ranks, which is over the limit; use at most {MOST_RANKS}")
+    if array.dtype.kind != "i":
+        if array.dtype.kind not in "uf":
+            raise TypeError(f"matrix holds {array.dtype}; it must hold whole numbers of rows, under 2**40")
+        if (odd := (array != np.floor(array)) | (abs(array) >= np.float64(2**62))).any():
+            a, b = np.argwhere(odd)[0]
+            raise ValueError(f"matrix[{a}][{b}] is {array[a, b]}; use whole numbers of rows, under 2**40")
+    return np.array(array, np.int64, order="C")
+
+
+def check_entries(matrix: Ints) -> None:
+    if (odd := (matrix < 0) | (matrix >= 2**ENTRY_BITS)).any():
+        a, b = np.argwhere(odd)[0]
+        raise ValueError(
+            f"matrix[{a}][{b}] is {matrix[a, b]}; use numbers of rows from 0 to under 2**{ENTRY_BITS}"
+        )
