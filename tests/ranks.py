@@ -1,5 +1,6 @@
 """Runs a function on several real processes at once, each with its group."""
 
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import time
@@ -12,7 +13,7 @@ import torch.distributed as dist
 import ubep
 
 POOL_SIZE = 5
-DEADLINE = 240
+DEADLINE = 120
 
 
 def attempt(function, group, arguments):
@@ -30,7 +31,10 @@ def serve(rank, size, store_path, connection):
     groups = {count: ubep.init(each) for count, each in process_groups.items() if rank < count}
     while job := connection.recv():
         count, function, arguments = job
-        connection.send(attempt(function, groups[count], arguments))
+        faulthandler.dump_traceback_later(DEADLINE - 2)
+        result = attempt(function, groups[count], arguments)
+        faulthandler.cancel_dump_traceback_later()
+        connection.send(result)
     dist.destroy_process_group()
 
 

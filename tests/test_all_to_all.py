@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from launch import launch
+from ranks import LocalRanks
 
 import ubep
 from ubep._exchange import all_to_all
@@ -16,13 +17,15 @@ from ubep.scheduler import _route
 
 TWO_BY_TWO = ubep.Topology.cluster(2, 2)
 MATRIX = np.array([[3, 0, 90, 7], [5, 1, 0, 0], [0, 40, 2, 9], [0, 0, 0, 0]])
-_groups = {}
+FAST = {"topology": TWO_BY_TWO, "route": "fast"}
 
 
-def process_group(ranks):
-    if ranks not in _groups:
-        _groups[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
-    return _groups[ranks]
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """These four are all of torch's world, so they can make process groups."""
+    pool = LocalRanks(tmp_path_factory, size=4)
+    yield pool
+    pool.stop()
 
 
 def arguments(rank, dtype=torch.float32, shape=(3,), matrix=MATRIX):
@@ -39,7 +42,7 @@ def expected(rank, dtype=torch.float32, shape=(3,), matrix=MATRIX):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("route", ["auto", "direct", "fast"])
 def test_any_dtype_and_trailing_shape(group, route):
-    options = {"group": process_group((0, 1, 2, 3)), "topology": TWO_BY_TWO, "route": route}
+    options = FAST | {"route": route}
     for dtype, shape in [
         (torch.bfloat16, ()),
         (torch.int64, (2, 5)),
@@ -54,13 +57,12 @@ def test_any_dtype_and_trailing_shape(group, route):
 
 @pytest.mark.ranks(4)
 def test_even_splits_strided_tensors_and_calls_in_flight(group):
-    options = {"group": process_group((0, 1, 2, 3)), "topology": TWO_BY_TWO, "route": "fast"}
     even, calls = np.full((4, 4), 2), []
     for shape in [(3,), (50,), (1,)]:
         output, values, *_ = arguments(group.rank, shape=shape, matrix=even)
         output, values = output.T.contiguous().T, values.T.contiguous().T
-        calls.append((shape, output, ubep.all_to_all_single(output, values, async_op=True, **options)))
-    dist.barrier(options["group"])
+        calls.append((shape, output, ubep.all_to_all_single(output, values, async_op=True, **FAST)))
+    dist.barrier()
     for shape, output, work in reversed(calls):
         assert work.wait()
         assert work.is_completed()
@@ -70,11 +72,10 @@ def test_even_splits_strided_tensors_and_calls_in_flight(group):
 
 @pytest.mark.ranks(4)
 def test_staging_is_bounded_and_reused(group):
-    options = {"group": process_group((0, 1, 2, 3)), "topology": TWO_BY_TWO, "route": "fast"}
     given, places = arguments(group.rank, shape=(300_000,)), []
     for _ in range(2):
-        ubep.all_to_all_single(*given, **options)
-        areas = all_to_all._exchanges[options["group"]].exchanger(torch.device("cpu"))._staging.values()
+        ubep.all_to_all_single(*given, **FAST)
+        areas = all_to_all._exchanges[dist.group.WORLD].exchanger(torch.device("cpu"))._staging.values()
         places.append([area.data_ptr() for area in areas])
     assert places[0] == places[1]
     assert max(len(area) for area in areas) <= 3 * 2 * _route._MOST_PART_BYTES < MATRIX.max() * 1_200_000
@@ -83,8 +84,8 @@ def test_staging_is_bounded_and_reused(group):
 
 @pytest.mark.ranks(4)
 def test_gradients_come_back_on_a_strided_subgroup(group):
-    members, matrix = tuple(range(group.rank % 2, 4, 2)), np.array([[1, 6], [3, 0]])
-    options = {"group": process_group(members), "topology": ubep.Topology.cluster(2, 1), "route": "fast"}
+    strided, matrix = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0], np.array([[1, 6], [3, 0]])
+    options = {"group": strided, "topology": ubep.Topology.cluster(2, 1), "route": "fast"}
     rank = group.rank // 2
     _, values, received, sent = arguments(rank, matrix=matrix)
     output = ubep.all_to_all(values.requires_grad_(), received, sent, **options, matrix=matrix)
@@ -95,7 +96,6 @@ def test_gradients_come_back_on_a_strided_subgroup(group):
 
 @pytest.mark.ranks(4)
 def test_mistakes_are_named(group):
-    options = {"group": process_group((0, 1, 2, 3)), "topology": TWO_BY_TWO, "route": "fast"}
     output, values, received, sent = arguments(group.rank, matrix=MATRIX + 1)
     for given, changed, message in [
         ((output, values, received, sent[1:]), {}, "must have 4 entries"),
@@ -105,21 +105,20 @@ def test_mistakes_are_named(group):
         ((output, values, received, sent), {"topology": ubep.Topology.cluster(2, 1)}, "topology has 2 ranks"),
     ]:
         with pytest.raises(ValueError, match=re.escape(message)):
-            ubep.all_to_all_single(*given, **options | changed)
+            ubep.all_to_all_single(*given, **FAST | changed)
     if group.rank == 1:
         received = [received[0] + 1, received[1] - 1, *received[2:]]
     with pytest.raises(ubep.CommError, match="rank 0 sends rank 1 12 bytes, but that one expects 24"):
-        ubep.all_to_all_single(output, values, received, sent, **options)
+        ubep.all_to_all_single(output, values, received, sent, **FAST)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(4)
 def test_a_wait_ends_at_the_groups_own_timeout(group):
-    hasty = dist.new_group([0, 1], timedelta(seconds=1), use_local_synchronization=True)
-    options = {"group": hasty, "topology": ubep.Topology.cluster(2, 1), "route": "fast"}
-    ubep.all_to_all_single(torch.empty(2), torch.ones(2), **options)
+    options = FAST | {"group": dist.new_group(timeout=timedelta(seconds=2))}
+    ubep.all_to_all_single(torch.empty(4), torch.ones(4), **options)
     if group.rank == 0:
-        with pytest.raises(RuntimeError, match="Timed out waiting 1000ms"):
-            ubep.all_to_all_single(torch.empty(2), torch.ones(2), **options)
+        with pytest.raises(RuntimeError, match="Timed out waiting 2000ms"):
+            ubep.all_to_all_single(torch.empty(4), torch.ones(4), **options)
     group.all_gather(None)
 
 
