@@ -19,9 +19,10 @@ def plan(capsys, tmp_path, monkeypatch):
 
     def run(arguments, status=0):
         try:
-            assert main(["plan", *arguments.split()]) == status
+            code = main(["plan", *arguments.split()])
         except SystemExit as stop:
-            assert stop.code == status
+            code = stop.code
+        assert code == status
         out, err = capsys.readouterr()
         assert not (out if status else err)
         return err if status else json.loads(out) if "--json" in arguments else " ".join(out.split())

@@ -29,9 +29,9 @@ ubep_fast* ubep_fast_create(const int64_t* matrix, int ranks, int ranks_per_serv
                             ubep_fast_summary* summary);
 void ubep_fast_destroy(ubep_fast* plan);
 
-// Fills `stages` [num_stages, 2] with each stage's length and the end of its transfers, and `transfers`
-// [most_transfers, 3], from its start, with source rank, destination rank and rows.
-void ubep_fast_stages(const ubep_fast* plan, int64_t* stages, int64_t* transfers);
+// Fills `table` [num_stages + most_transfers, 3]. First comes each stage's length, with where its transfers
+// begin and end in the table; then each transfer's source rank, destination rank and rows.
+void ubep_fast_stages(const ubep_fast* plan, int64_t* table);
 
 // A piece is (stage, lane, source rank, destination rank, first row among that pair's, rows). Lists those
 // that leave or enter a server, or all for -1, by stage and in the order in which each lane carries them. A

@@ -36,29 +36,31 @@ void balance(int64_t* loads, int lanes, int64_t quota, Move move) {
 
 // False if an entry is out of range.
 bool sum_tiles(ubep_fast& plan, ubep_fast_summary& summary) {
-  const int lanes = plan.lanes, servers = plan.servers;
-  uint64_t all_bits = 0;
-  std::vector<uint64_t> received(plan.ranks), local(plan.ranks);
-  for (int rank = 0; rank < plan.ranks; ++rank) {
-    const int from = rank / lanes;
-    const auto* entries = reinterpret_cast<const uint64_t*>(plan.matrix) + size_t(rank) * plan.ranks;
-    for (int to = 0; to < servers; ++to) {
-      uint64_t sum = 0;
-      for (int lane = 0; lane < lanes; ++lane) {
-        sum += entries[to * lanes + lane];
-        all_bits |= entries[to * lanes + lane];
-        received[to * lanes + lane] += to == from ? 0 : entries[to * lanes + lane];
+  const int lanes = plan.lanes, ranks = plan.ranks;
+  uint64_t all_bits = 0, most_local = 0;
+  std::vector<uint64_t> columns(2 * ranks);
+  uint64_t *const received = columns.data(), *const local = received + ranks;
+  const auto* entries = reinterpret_cast<const uint64_t*>(plan.matrix);
+  for (int from = 0, rank = 0; from < plan.servers; ++from) {
+    for (int lane = 0; lane < lanes; ++lane, ++rank, entries += ranks) {
+      for (int peer = 0; peer < ranks; ++peer) {
+        all_bits |= entries[peer];
+        received[peer] += entries[peer];
       }
-      plan.own[plan.tile(from, to) * lanes + rank % lanes] = to == from ? 0 : int64_t(sum);
-      if (to == from) summary.most_local = std::max(summary.most_local, int64_t(sum - entries[rank]));
+      int64_t* own = &plan.own[plan.tile(from, 0) * lanes + lane];
+      for (int first = 0; first < ranks; first += lanes)
+        own[first] = int64_t(std::accumulate(entries + first, entries + first + lanes, uint64_t(0)));
+      most_local = std::max(most_local, uint64_t(std::exchange(own[from * lanes], 0)) - entries[rank]);
+      for (int peer = from * lanes; peer < (from + 1) * lanes; ++peer) {
+        received[peer] -= entries[peer];
+        local[peer] += entries[peer];
+      }
+      local[rank] -= entries[rank];
     }
-    if (all_bits >> UBEP_FAST_ENTRY_BITS != 0) return false;
-    for (int peer = from * lanes; peer < (from + 1) * lanes; ++peer)
-      local[peer] += peer == rank ? 0 : entries[peer];
   }
-  summary.most_local = std::max(summary.most_local, int64_t(*std::max_element(local.begin(), local.end())));
-  summary.most_received = int64_t(*std::max_element(received.begin(), received.end()));
-  return true;
+  summary.most_local = int64_t(std::max(most_local, *std::max_element(local, local + ranks)));
+  summary.most_received = int64_t(*std::max_element(received, received + ranks));
+  return all_bits >> UBEP_FAST_ENTRY_BITS == 0;
 }
 
 // Returns each lane's rows after balancing, laid out as `own`.
@@ -152,12 +154,14 @@ ubep_fast* ubep_fast_create(const int64_t* matrix, int ranks, int ranks_per_serv
 
 void ubep_fast_destroy(ubep_fast* plan) { delete plan; }
 
-void ubep_fast_stages(const ubep_fast* plan, int64_t* stages, int64_t* transfers) {
+void ubep_fast_stages(const ubep_fast* plan, int64_t* table) {
   const int lanes = plan->lanes;
   std::vector<int64_t> loads = plan->loads;
   const ubep::fast::Send* send = plan->schedule.sends.data();
-  int64_t* next = transfers;
+  int64_t *stage = table, *next = table + 3 * plan->schedule.lengths.size();
   for (const int64_t length : plan->schedule.lengths) {
+    *stage++ = length;
+    *stage++ = (next - table) / 3;
     for (int from = 0; from < plan->servers; ++from, ++send) {
       int64_t* left = &loads[plan->tile(from, send->to) * lanes];
       for (int lane = 0; lane < lanes; ++lane) {
@@ -169,8 +173,7 @@ void ubep_fast_stages(const ubep_fast* plan, int64_t* stages, int64_t* transfers
         *next++ = rows;
       }
     }
-    *stages++ = length;
-    *stages++ = (next - transfers) / 3;
+    *stage++ = (next - table) / 3;
   }
 }
 

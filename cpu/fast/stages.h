@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 namespace ubep::fast {
@@ -32,7 +33,10 @@ class Decomposition {
         column_slack_(n_),
         column_of_(n_, -1),
         row_of_(n_, -1),
-        came_from_(n_) {
+        came_from_(n_),
+        free_(n_),
+        queue_(n_),
+        unreached_(n_) {
     for (int row = 0; row < n_; ++row) {
       for (int column = 0; column < n_; ++column) {
         row_slack_[row] -= left(row, column);
@@ -55,7 +59,14 @@ class Decomposition {
 
   Stages run() {
     Stages stages;
+    stages.lengths.reserve(4 * n_);
+    stages.sends.reserve(size_t(4) * n_ * n_);
     while (length_ > 0) {
+      num_free_ = 0;
+      for (int column = 0; column < n_; ++column) {
+        free_[num_free_] = column;
+        num_free_ += row_of_[column] < 0;
+      }
       for (int row = 0; row < n_; ++row) {
         if (column_of_[row] < 0) take_free_column(row);
       }
@@ -68,52 +79,70 @@ class Decomposition {
   }
 
  private:
+  // A quota has at most 50 bits, which leaves room for an index below it.
+  static constexpr int kIndexBits = 10;
+
   int64_t& left(int row, int column) { return left_[size_t(row) * n_ + column]; }
   // The longest stage that the cell can fill, with its rows and then with padding.
   int64_t room(int row, int column) {
     return left(row, column) + std::min(row_slack_[row], column_slack_[column]);
   }
 
-  void take_free_column(int row) {
-    int best = -1;
-    int64_t most = -1;
-    for (int column = 0; column < n_; ++column) {
-      if (row_of_[column] >= 0 || left(row, column) <= most || room(row, column) < threshold_) continue;
-      best = column;
-      most = left(row, column);
+  // Matches a row to the free column with the most rows left, if any has room. The loops here and below have
+  // no branch on a cell, which could not be predicted.
+  bool take_free_column(int row) {
+    int64_t best = -1;
+    for (int index = 0; index < num_free_; ++index) {
+      const int64_t refused = (room(row, free_[index]) - threshold_) >> 63;
+      best = std::max(best, left(row, free_[index]) << kIndexBits | index | refused);
     }
-    if (best >= 0) row_of_[column_of_[row] = best] = row;
+    if (best < 0) return false;
+    int& taken = free_[best & ((1 << kIndexBits) - 1)];
+    int column = std::exchange(taken, free_[--num_free_]);
+    // Each row on the path that led here passes its column on.
+    for (came_from_[column] = row; column >= 0; std::swap(column, column_of_[row])) {
+      row = row_of_[column] = came_from_[column];
+    }
+    return true;
   }
 
   // Grows a tree of alternating paths from a free row. Where it is stuck, the threshold falls. The padded
   // matrix has equal sums, so by Hall's theorem some cell with room leads on.
   void augment(int start) {
-    std::fill(came_from_.begin(), came_from_.end(), -1);
-    queue_.assign(1, start);
-    for (;;) {
-      int64_t best_refused = 0;
-      for (size_t next = 0; next < queue_.size(); ++next) {
-        const int row = queue_[next];
-        for (int column = 0; column < n_; ++column) {
-          if (came_from_[column] >= 0) continue;
-          if (const int64_t has = room(row, column); has < threshold_) {
-            best_refused = std::max(best_refused, has);
-            continue;
-          }
+    int rows = 1, unreached = 0;
+    queue_[0] = start;
+    for (int column = 0; column < n_; ++column) {
+      unreached_[unreached] = column;
+      unreached += row_of_[column] >= 0;
+    }
+    for (;; lower_threshold(rows, unreached)) {
+      for (int next = 0; next < rows; ++next) {
+        if (take_free_column(queue_[next])) return;
+      }
+      for (int next = 0; next < rows; ++next) {
+        const int row = queue_[next], first_new = rows;
+        for (int index = 0, count = std::exchange(unreached, 0); index < count; ++index) {
+          const int column = unreached_[unreached] = unreached_[index];
+          const bool reached = room(row, column) >= threshold_;
           came_from_[column] = row;
-          if (row_of_[column] < 0) return flip(column);
-          queue_.push_back(row_of_[column]);
+          queue_[rows] = row_of_[column];
+          rows += reached;
+          unreached += !reached;
+        }
+        for (int fresh = first_new; fresh < rows; ++fresh) {
+          if (take_free_column(queue_[fresh])) return;
         }
       }
-      threshold_ = std::min(best_refused, threshold_ - 1 - threshold_ / 16);
     }
   }
 
-  void flip(int column) {
-    while (column >= 0) {
-      const int row = row_of_[column] = came_from_[column];
-      std::swap(column, column_of_[row]);
+  void lower_threshold(int rows, int unreached) {
+    int64_t best = 0;
+    for (int next = 0; next < rows; ++next) {
+      for (int index = 0; index < unreached; ++index) best = std::max(best, room(queue_[next], unreached_[index]));
+      for (int index = 0; index < num_free_; ++index) best = std::max(best, room(queue_[next], free_[index]));
     }
+    threshold_ = std::min(best, threshold_ - 1 - threshold_ / 16);
   }
 
   void peel(Stages& stages) {
@@ -139,7 +168,8 @@ class Decomposition {
 
   const int n_;
   std::vector<int64_t> left_, row_slack_, column_slack_;
-  std::vector<int> column_of_, row_of_, came_from_, queue_;
+  std::vector<int> column_of_, row_of_, came_from_, free_, queue_, unreached_;
+  int num_free_ = 0;
   int64_t length_ = 0, threshold_ = 0;
 };
 
@@ -148,9 +178,10 @@ inline Stages decompose(std::vector<int64_t> quotas, int servers) {
   const Stages found = Decomposition(std::move(quotas), servers).run();
   std::vector<int> order(found.lengths.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(),
-                   [&](int a, int b) { return found.lengths[a] > found.lengths[b]; });
+  std::sort(order.begin(), order.end(),
+            [&](int a, int b) { return std::pair(found.lengths[b], a) < std::pair(found.lengths[a], b); });
   Stages sorted;
+  sorted.lengths.reserve(order.size());
   sorted.sends.reserve(found.sends.size());
   for (const int stage : order) {
     sorted.lengths.push_back(found.lengths[stage]);

@@ -18,7 +18,7 @@ from torch import Tensor
 from ubep._checks import one_of, whole_number
 from ubep._errors import CommError
 from ubep._exchange import Exchanger
-from ubep._exchange.network import NetworkMover, connect
+from ubep._exchange.network import NetworkMover, connect, mover_for
 from ubep._group import Group, init
 from ubep.scheduler import _fast
 from ubep.scheduler._fast import Ints, traffic_matrix
@@ -68,7 +68,7 @@ class _Exchanges:
         return self._connect(torch.device("cpu"))
 
     def _connect(self, device: torch.device) -> NetworkMover:
-        return NetworkMover(connect(self.group, device), self._timeout)
+        return mover_for(connect(self.group, device), self._timeout)
 
     def exchanger(self, device: torch.device) -> Exchanger:
         if device not in self._exchangers:

@@ -34,13 +34,13 @@ class FabricMover:
         received = [0 if rank in inside else count for rank, count in enumerate(step.received)]
         outgoing = torch.cat([part[:count] for part, count in zip(leaving, sent, strict=True)])
         incoming = rows.new_empty(sum(received), rows.shape[1])
-        crossing = self._network.start(incoming, outgoing, received, sent)
+        finish_crossing = self._network.begin(incoming, outgoing, Step(sent, received, step.inner))
         self._move_inside(
             [arriving[rank] for rank in self._members],
             torch.cat([leaving[rank] for rank in self._members]),
             step.inner,
         )
-        self._network.finish(crossing)
+        finish_crossing()
         for part, source in zip(arriving, incoming.split(received), strict=True):
             part[: len(source)] = source
 

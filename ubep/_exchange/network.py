@@ -11,41 +11,87 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
+from ubep import _waiting
 from ubep._channels import SETUP_TIMEOUT, own_store
 from ubep._group import Group
 from ubep.scheduler._steps import Step
 
-_SLICE = timedelta(milliseconds=50)
+_ROWS_TAG = 0
 
 
 class NetworkMover:
-    """`timeout` is the library's own. `watch` gets the seconds waited so far, and may raise to end a wait."""
+    """`timeout` is the library's own."""
 
-    def __init__(
-        self, process_group: Any, timeout: float, watch: Callable[[float], None] | None = None
-    ) -> None:
-        self.process_group, self._options = process_group, c10d.AllToAllOptions()
-        self._watch = watch
+    def __init__(self, process_group: Any, timeout: float, watch: _waiting.Watch | None = None) -> None:
+        self._process_group, self._options, self._watch = process_group, c10d.AllToAllOptions(), watch
         self._options.timeout = timedelta(seconds=timeout)
 
     def start(self, arrivals: Tensor, rows: Tensor, received: list[int], sent: list[int]) -> Any:
-        return self.process_group.alltoall_base(arrivals, rows, received, sent, self._options)
+        return self._process_group.alltoall_base(arrivals, rows, received, sent, self._options)
 
     def finish(self, work: Any) -> None:
-        """Waits in slices, between which Ctrl-C works. With no `watch`, only a device's stream waits."""
-        start, is_gloo = time.monotonic(), isinstance(self.process_group, dist.ProcessGroupGloo)
-        while (is_gloo or self._watch) and not work.is_completed():
-            if self._watch:
-                self._watch(time.monotonic() - start)
-            if is_gloo:
-                with contextlib.suppress(RuntimeError):  # an error of the work itself comes again below
-                    work.wait(_SLICE)
-            else:
-                time.sleep(min((time.monotonic() - start) / 32, 0.005))
+        """With no `watch`, only the device's stream waits."""
+        start = time.monotonic()
+        while self._watch and not work.is_completed():
+            self._watch(waited := time.monotonic() - start)
+            time.sleep(min(waited / 32, 0.005))
         work.wait()
 
+    def begin(self, arrivals: Tensor, rows: Tensor, step: Step) -> Callable[[], None]:
+        """Starts a move, and returns what waits for it."""
+        work = self.start(arrivals, rows, step.received, step.sent)
+        return lambda: self.finish(work)
+
     def move(self, arrivals: Tensor, rows: Tensor, step: Step) -> None:
-        self.finish(self.start(arrivals, rows, step.received, step.sent))
+        self.begin(arrivals, rows, step)()
+
+
+class GlooMover(NetworkMover):
+    """Gloo sends a message only once its receiver has asked for it, over the same connection.
+
+    In Gloo's own all-to-all that request queues behind the receiver's rows, so a link carries one direction
+    at a time. Here every receive is posted before the sends.
+    """
+
+    def __init__(self, process_group: Any, timeout: float, watch: _waiting.Watch | None = None) -> None:
+        super().__init__(process_group, timeout, watch)
+        # A message whose work was dropped would block its connection, and the alarms behind it.
+        self._unfinished: list[Any] = []
+
+    def finish(self, work: Any) -> None:
+        """Waits in slices, between which Ctrl-C works."""
+        start = time.monotonic()
+        while not work.is_completed():
+            if self._watch:
+                self._watch(time.monotonic() - start)
+            with contextlib.suppress(RuntimeError):  # an error of the work itself comes again below
+                work.wait(timedelta(seconds=_waiting.SLICE))
+        work.wait()
+
+    def begin(self, arrivals: Tensor, rows: Tensor, step: Step) -> Callable[[], None]:
+        gloo, rank = self._process_group, self._process_group.rank()
+        targets, sources = arrivals.split(step.received), rows.split(step.sent)
+        self._unfinished = works = []
+        for operation, parts in ((gloo.recv, targets), (gloo.send, sources)):
+            # Each rank starts with the next one, so that they do not all write to the same peer at once.
+            for peer in (*range(rank + 1, len(parts)), *range(rank)):
+                if parts[peer].numel():
+                    works.append(operation([parts[peer]], peer, _ROWS_TAG))
+        targets[rank].copy_(sources[rank])
+
+        def finish() -> None:
+            # A message's own wait drops every connection when it times out, so it cannot go in slices.
+            if works:
+                waiting = _waiting.start(lambda: [work.wait(self._options.timeout) for work in works])
+                _waiting.wait(waiting, self._watch)
+            works.clear()
+
+        return finish
+
+
+def mover_for(process_group: Any, timeout: float, watch: _waiting.Watch | None = None) -> NetworkMover:
+    kind = GlooMover if isinstance(process_group, dist.ProcessGroupGloo) else NetworkMover
+    return kind(process_group, timeout, watch)
 
 
 def connect(group: Group, device: torch.device) -> Any:

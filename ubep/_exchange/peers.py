@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ubep._exchange.network import NetworkMover, connect
+from ubep._exchange.network import NetworkMover, connect, mover_for
 from ubep._group import Group
 from ubep.backends import _live
 from ubep.backends._abi import constants
@@ -59,16 +59,20 @@ class Peers:
         self._headers = torch.ones(group.size, 1, device="cpu")
         self._alarmed, self._left_at = False, 0.0
         self.call = 0
+        # What they have left unfinished must live as long as the connections.
+        self._movers: list[NetworkMover] = []
+        self._header_mover = self.mover(self.gloo)
 
     def mover(self, process_group: Any) -> NetworkMover:
         # The deadline is `_watch`'s, because a library that times out drops all its connections.
-        return NetworkMover(process_group, 2 * self._timeout + 10 * _ROLL_CALL, self._watch)
+        self._movers.append(mover_for(process_group, 2 * self._timeout + 10 * _ROLL_CALL, self._watch))
+        return self._movers[-1]
 
     def gather(self, header: list[int], waits: Tensor | None) -> Tensor:
         """Every rank's header. `waits` gains the microseconds that each took."""
         own = torch.tensor([*header, 1], device="cpu").repeat(self._size, 1)
         self._headers = headers = torch.zeros_like(own)
-        mover = self.mover(self.gloo)
+        mover = self._header_mover
         work, start = mover.start(headers, own, [], []), time.monotonic()
         if waits is not None:
             taken = torch.zeros(self._size, dtype=torch.int64, device="cpu")
@@ -156,7 +160,8 @@ class Peers:
             with contextlib.suppress(RuntimeError):
                 work = self.gloo.recv([torch.empty(1, device="cpu")], peer, _PROBE_TAG)
                 work.wait(timedelta(milliseconds=1))
-        self.gloo = None
+        self._movers.clear()
+        del self.gloo, self._header_mover
 
 
 _departed: list[Peers] = []

@@ -106,7 +106,8 @@ def _without_labels(header: list[str], body: list[_Row]) -> list[_Row]:
     """Numbers pass for labels only if they count the ranks, and the table is not square with them."""
     top, firsts = body[0].cells, [row.cells[0] for row in body]
     if len(body) > 1 and len(top) > 1 and not _is_numeric(top[0]) and _counts_ranks(top[1:]):
-        if not top[0] and firsts[1] and not _is_numeric(firsts[1]) or _counts_ranks(firsts[1:]):
+        named_below_a_gap = not top[0] and firsts[1] and not _is_numeric(firsts[1])
+        if named_below_a_gap or _counts_ranks(firsts[1:]):
             return [_Row(line, cells[1:]) for line, cells in body[1:]]
     named = 2 * sum(not _is_numeric(cell) for cell in firsts) > len(body)
     numbered = len(header) == len(top) == len(body) + 1 and _counts_ranks(firsts)
@@ -140,5 +141,5 @@ def _number(cell: str, line: int) -> int:
             return int(number)
     raise ValueError(
         f"line {line}: {cell[:40]!r} is not a number of rows; "
-        f"write a whole number from 0 to under 2**{ENTRY_BITS}, in plain digits"
+        f"write a whole number from 0 to under 2**{ENTRY_BITS}, and keep text to the first column"
     )

@@ -36,7 +36,7 @@ class Pipeline(NamedTuple):
 
 
 def pipeline(plan: FastPlan, network: Link, fabric: Link) -> Pipeline:
-    lanes, stages = plan._lanes, len(plan._stages)
+    lanes, stages = plan._lanes, len(plan._lengths)
     servers = len(plan._matrix) // lanes
     stage, lane, source, destination, _, rows = plan._pieces().T
 
@@ -51,7 +51,7 @@ def pipeline(plan: FastPlan, network: Link, fabric: Link) -> Pipeline:
     np.maximum.at(inside, arrivals // servers + 1, times)
     blocks = (plan._matrix[at : at + lanes, at : at + lanes] for at in range(0, servers * lanes, lanes))
     inside[0] = max(spread_out_time(block, lanes, network, fabric) for block in blocks)
-    return Pipeline(float(balancing), network.time(plan._stages[:, 0]), inside)
+    return Pipeline(float(balancing), network.time(plan._lengths), inside)
 
 
 def _spread_out(

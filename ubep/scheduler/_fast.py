@@ -38,8 +38,7 @@ def _library() -> Any:
     return _ffi.dlopen(str(_LIBRARY))
 
 
-def _pointer(array: Ints) -> Any:
-    return _ffi.from_buffer("int64_t[]", array)
+_pointer = functools.partial(_ffi.from_buffer, _ffi.typeof("int64_t[]"))
 
 
 class Stage(NamedTuple):
@@ -49,10 +48,15 @@ class Stage(NamedTuple):
     transfers: Ints  # [n, 3]: source rank, destination rank, rows
 
 
+# Skips the Python code that a NamedTuple's constructor runs.
+_new_stage = functools.partial(tuple.__new__, Stage)
+
+
 class FastPlan:
     """The stages, longest first. Rows reach the senders, and leave the receivers, inside their servers."""
 
     __module__ = "ubep.scheduler"
+    _stages: list[Stage] | None = None
 
     def __init__(self, matrix: Ints, ranks_per_server: int) -> None:
         library, summary = _library(), _ffi.new("ubep_fast_summary*")
@@ -62,17 +66,20 @@ class FastPlan:
             check_entries(matrix)
             raise MemoryError(f"no memory for a plan of {len(matrix)} ranks; free some, or use fewer ranks")
         self._native = _ffi.gc(native, library.ubep_fast_destroy)
-        self._stages = np.empty((summary.num_stages, 2), np.int64)
-        self._transfers = np.empty((summary.most_transfers, 3), np.int64)
-        library.ubep_fast_stages(native, _pointer(self._stages), _pointer(self._transfers))
+        self._table = np.empty((summary.num_stages + summary.most_transfers, 3), np.int64)
+        library.ubep_fast_stages(native, _pointer(self._table))
 
-    @functools.cached_property
+    @property
+    def _lengths(self) -> Ints:
+        return self._table[: self._summary.num_stages, 0]
+
+    @property
     def stages(self) -> list[Stage]:
-        stages, begin = [], 0
-        for length, end in self._stages.tolist():
-            stages.append(Stage(length, self._transfers[begin:end]))
-            begin = end
-        return stages
+        if self._stages is None:  # `cached_property` takes a lock, which costs a tenth of a small plan
+            table = self._table
+            heads = table[: self._summary.num_stages].tolist()
+            self._stages = [_new_stage((length, table[begin:end])) for length, begin, end in heads]
+        return self._stages
 
     @property
     def lower_bound(self) -> float:
@@ -87,13 +94,14 @@ class FastPlan:
         return pieces
 
     def __repr__(self) -> str:
-        return f"<ubep.scheduler.FastPlan: {len(self._matrix)} ranks, {len(self._stages)} stages>"
+        return f"<ubep.scheduler.FastPlan: {len(self._matrix)} ranks, {len(self._lengths)} stages>"
 
 
 def fast_plan(matrix: Any, ranks_per_server: int) -> FastPlan:
     """Plan the exchange of `matrix[a][b]` rows from rank a to rank b. A server's ranks are consecutive."""
-    counts = traffic_matrix(matrix)
-    lanes = whole_number("ranks_per_server", ranks_per_server)
+    counts, lanes = traffic_matrix(matrix), ranks_per_server
+    if type(lanes) is not int or lanes < 1:  # a small plan takes only microseconds
+        lanes = whole_number("ranks_per_server", lanes)
     if len(counts) % lanes:
         raise ValueError(
             f"ranks_per_server={lanes} does not divide the matrix's {len(counts)} ranks; use a divisor"
@@ -104,15 +112,16 @@ def fast_plan(matrix: Any, ranks_per_server: int) -> FastPlan:
 def traffic_matrix(matrix: Any) -> Ints:
     """A copy as a square int64 array. The signs of its entries are not yet checked."""
     try:
-        array = np.asarray(matrix.detach().cpu() if isinstance(matrix, torch.Tensor) else matrix)
+        is_tensor = type(matrix) is not np.ndarray and isinstance(matrix, torch.Tensor)
+        array = np.asarray(matrix.detach().cpu() if is_tensor else matrix)
     except ValueError:
         lengths = sorted({len(row) if hasattr(row, "__len__") else 1 for row in matrix})
         raise ValueError(
             f"matrix is ragged, with rows of {lengths} entries; give each rank one for every rank"
         ) from None
-    if array.ndim != 2 or not 0 < array.shape[0] == array.shape[1]:
-        raise ValueError(f"matrix has shape {list(array.shape)}; it must be square, [ranks, ranks]")
-    if len(array) > MOST_RANKS:
+    if len(shape := array.shape) != 2 or not 0 < shape[0] == shape[1]:
+        raise ValueError(f"matrix has shape {list(shape)}; it must be square, [ranks, ranks]")
+    if shape[0] > MOST_RANKS:
         raise ValueError(f"matrix has {len(array)} ranks, which is over the limit; use at most {MOST_RANKS}")
     if array.dtype.kind != "i":
         if array.dtype.kind not in "uf":
@@ -120,7 +129,7 @@ def traffic_matrix(matrix: Any) -> Ints:
         if (odd := (array != np.floor(array)) | (abs(array) >= np.float64(2**62))).any():
             a, b = np.argwhere(odd)[0]
             raise ValueError(f"matrix[{a}][{b}] is {array[a, b]}; use whole numbers of rows, under 2**40")
-    return np.array(array, np.int64, order="C")
+    return array.astype(np.int64, "C")
 
 
 def check_entries(matrix: Ints) -> None:

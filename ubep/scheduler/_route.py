@@ -14,9 +14,9 @@ ROUTES = ("auto", "direct", "fast")
 
 # A stage is cut into parts of at most this much on each lane, which bounds the staging memory.
 _MOST_PART_BYTES = 4 << 20
-# The first part's balancing and the last one's redistribution overlap nothing, so there are several parts,
+# The first part's balancing and the last one's redistribution overlap nothing, so there are at least two,
 # unless that would make them smaller than this.
-_LEAST_PART_BYTES, _PARTS = 256 << 10, 4
+_LEAST_PART_BYTES, _PARTS = 256 << 10, 2
 
 
 class Links(NamedTuple):
@@ -49,7 +49,7 @@ def check_route(route: str, topology: Topology) -> None:
 
 
 def part_rows(plan: FastPlan, row_bytes: int) -> int:
-    wanted = max(-(-int(plan._stages[:, 0].sum()) // _PARTS), _LEAST_PART_BYTES // row_bytes)
+    wanted = max(-(-int(plan._lengths.sum()) // _PARTS), _LEAST_PART_BYTES // row_bytes)
     return max(1, min(wanted, _MOST_PART_BYTES // row_bytes))
 
 
@@ -61,7 +61,7 @@ def direct_time(matrix: Ints, lanes: int, row_bytes: int, links: Links) -> float
 
 def fast_time(plan: FastPlan, row_bytes: int, links: Links) -> float:
     """Planning included. Traffic inside the servers hides behind the network's, but at the two ends."""
-    lengths, part, summary = plan._stages[:, 0], part_rows(plan, row_bytes), plan._summary
+    lengths, part, summary = plan._lengths, part_rows(plan, row_bytes), plan._summary
     steps = int((-(-lengths // part)).sum()) + 2
     network = int(lengths.sum()) * row_bytes * links.network_per_byte
     inside = (

@@ -31,7 +31,7 @@ def steps_for(plan: FastPlan, order: Ints, matrix: Ints, rank: int, part: int) -
     # Every rank must take the same number of steps, so this rests on the whole plan.
     tiles = plan._matrix.reshape(-1, lanes, size // lanes, lanes).diagonal(axis1=0, axis2=2)
     most_local = int(tiles[~np.eye(lanes, dtype=bool)].max(initial=0))
-    count = max(int((-(-plan._stages[:, 0] // part)).sum()) + 2, -(-most_local // part) + 1)
+    count = max(int((-(-plan._lengths // part)).sum()) + 2, -(-most_local // part) + 1)
     inner = np.zeros((count, lanes, lanes), np.int64)
     inside = moves[(moves[:, 1] // lanes == server) & (moves[:, 2] // lanes == server)]
     np.add.at(inner, (inside[:, 0], inside[:, 1] % lanes, inside[:, 2] % lanes), inside[:, 7])
