@@ -69,7 +69,7 @@ class Worker : public Routing, public RowMover {
   static UBEP_FN int index() { return int(AscendC::GetBlockIdx()); }
   // The system counter ticks at 50 MHz.
   static UBEP_FN int64_t clock() { return AscendC::GetSystemCycle() * 20; }
-  static UBEP_FN int idle(int, int64_t) { return 0; }
+  static UBEP_FN void idle(int64_t) {}
   static UBEP_FN int count_bits(uint32_t word) { return count_set(word); }
   static UBEP_FN int lowest_bit(uint32_t word) { return lowest_set(word); }
 

@@ -133,6 +133,10 @@ void ubep_destroy(ubep_buffer* buffer);
 
 int ubep_launch(ubep_buffer* buffer, const ubep_call* call, uint64_t stream);
 
+// Makes a kernel that waits long give up with this kind of fault, UBEP_PEER_GONE or UBEP_INTERRUPTED; 0
+// withdraws that. For back ends whose launches do not wait. Any thread may call it.
+void ubep_give_notice(ubep_buffer* buffer, int kind, int peer);
+
 // Null while no fault is recorded. Never waits for the device.
 const ubep_fault* ubep_find_fault(ubep_buffer* buffer);
 

@@ -2,12 +2,15 @@
 //
 // A finder writes its fault into every window, drains, and then writes the alarm that names it. Every wait
 // polls the alarms, and whoever sees one copies the fault to where its host can read it. Nothing clears an
-// alarm, so a buffer stays failed.
+// alarm, so a buffer stays failed. A long wait also polls the host's notice of Ctrl-C or of a dead peer.
 #pragma once
 
 #include "common/worker.h"
 
 namespace ubep {
+
+// A wait shorter than this is ordinary, and spends nothing on finding out why it lasts.
+constexpr int64_t kSuspicionNs = 50'000'000;
 
 struct Finding {
   int kind, phase, peer;
@@ -62,17 +65,18 @@ class Call {
   UBEP_FN bool keep_waiting(int phase, int peer) {
     if (++polls_ % Worker::kPollsPerCheck != 0) return true;
     if (alarmed()) return false;
-    // The poll that just missed began after the peer had gone, so nothing more will come.
-    if (peer == gone_) return fail({UBEP_PEER_GONE, phase, peer, 0, 0});
     const int64_t now = worker.clock();
     if (!stalled_) stalled_at_ = now;
     stalled_ = true;
+    const int64_t waited = now - stalled_at_;
     // A worker that waits for its neighbours outlasts them, since they know which peer is silent.
     const int64_t limit = peer == plan.rank ? 2 * plan.timeout_ns : plan.timeout_ns;
-    if (now - stalled_at_ > limit) return fail({UBEP_TIMEOUT, phase, peer, 0, 0});
-    const int verdict = worker.idle(peer, now - stalled_at_);
-    if (verdict == UBEP_PEER_GONE) gone_ = peer;
-    return verdict != UBEP_INTERRUPTED || fail({verdict, phase, peer, 0, 0});
+    if (waited > limit) return fail({UBEP_TIMEOUT, phase, peer, 0, 0});
+    worker.idle(waited);
+    if (waited < lesser(int64_t(kSuspicionNs), plan.timeout_ns / 4)) return true;
+    if (peer != plan.rank && !marked_) leave_marks();
+    const uint32_t notice = read_word(context.status + uint64_t(notice_offset(plan)));
+    return notice == 0 || fail({owner_of(notice), phase, position_of(notice), 0, 0});
   }
 
   // Restarts the deadline: something has arrived.
@@ -118,7 +122,38 @@ class Call {
 
   UBEP_FN bool alarmed() { return finder_ >= 0 || heed(read_alarms()); }
 
+  UBEP_FN uint32_t read_word(Address address) {
+    const Words word = worker.read(kAlarmStage, address, 1);
+    worker.settle();
+    return word.get(0);
+  }
+
+  static UBEP_FN uint32_t mark(uint64_t call) { return uint32_t(call) << 1 | 1; }
+
+  UBEP_FN void leave_marks() {
+    marked_ = true;
+    worker.draft(1).set(0, mark(number_));
+    for (int rank = 0; rank < plan.num_ranks; ++rank) {
+      if (rank != plan.rank) worker.write(context.faults(window(rank)).at(plan.rank) + kMarkOffset, 1);
+    }
+  }
+
+  // A rank that fell silent while it sent can hold a peer in the last call, and let this rank go on. Both
+  // headers are then missing, but only the peer has left a mark.
+  UBEP_FN int find_silent(int awaited) {
+    const Strip headers = context.headers(context.window, parity());
+    for (int step = 0; step < plan.num_ranks; ++step) {
+      const int rank = (awaited + step) % plan.num_ranks;
+      const bool missing = rank != plan.rank && worker.poll_notes(headers.from(rank), 1, number_) == 0;
+      const bool held =
+          missing && read_word(context.faults(context.window).at(rank) + kMarkOffset) == mark(number_ - 1);
+      if (!held && (missing || step == 0)) return rank;
+    }
+    return awaited;
+  }
+
   UBEP_FN void announce() {
+    if (finding_.kind == UBEP_TIMEOUT) finding_.peer = find_silent(finding_.peer);
     const Words fault = worker.draft(kFaultWords);
     set_pair(fault, 0, uint32_t(finding_.kind) | uint64_t(finding_.phase) << 32);
     set_pair(fault, 2, args.operation | uint64_t(plan.rank) << 32);
@@ -130,7 +165,9 @@ class Call {
       worker.write(context.faults(window(rank)).at(plan.rank), kFaultWords);
     }
     worker.drain();
-    worker.draft(1).set(0, uint32_t(number_ << 16) | uint32_t(plan.rank + 1));
+    // A lost rank may also be holding peers in the last call, so that alarm concerns them too.
+    const bool lost = finding_.kind == UBEP_TIMEOUT || finding_.kind == UBEP_PEER_GONE;
+    worker.draft(1).set(0, uint32_t((number_ - (lost ? 1 : 0)) << 16) | uint32_t(plan.rank + 1));
     for (int rank = 0; rank < plan.num_ranks; ++rank)
       worker.write(context.alarms(window(rank)).at(parity()), 1);
     worker.drain();
@@ -176,8 +213,8 @@ class Call {
   int64_t stalled_at_ = 0;
   uint32_t polls_ = 0;
   Finding finding_{};
-  int gone_ = -1, finder_ = -1;
-  bool stalled_ = false;
+  int finder_ = -1;
+  bool stalled_ = false, marked_ = false;
 };
 
 }  // namespace ubep

@@ -3,7 +3,7 @@
 //   window (peers write it)                            private memory (this rank's workers only)
 //   +----------+------------------------------+        +----------+---------------------------+
 //   | control  | alarm[half]                  |        | calls    | [worker] last call number |
-//   |          | fault[finder]                |        | barriers | [barrier][worker] flag    |
+//   |          | fault[finder], mark[rank]    |        | barriers | [barrier][worker] flag    |
 //   |          | header[half][source]         |        | sums     | one note                  |
 //   | dispatch | [half][peer][token] cell     |        | tables   | the plan's, and the       |
 //   | combine  | [half][token][slot] cell     |        |          | address of each window    |
@@ -56,9 +56,13 @@ enum { kTrailerSeal, kTrailerScale, kTrailerSlotMask, kTrailerTargets };
 // Words of a fault, as in ubep_fault.
 constexpr int kFaultWords = sizeof(ubep_fault) / kWordBytes;
 
-// The status is a line with 1 + the index of a worker that has seen a fault, or 0, then a line for each
-// worker's copy of the fault.
+// A rank's mark follows its fault. It names the last call in which that rank has waited long for a peer.
+constexpr int kMarkOffset = sizeof(ubep_fault);
+
+// The status is a line with 1 + the index of a worker that has seen a fault, or 0; then a line for each
+// worker's copy of the fault; then a line that the host writes, with 0 or a notice: pack(kind, peer).
 constexpr int kStatusLineBytes = 64;
+UBEP_FN int notice_offset(const ubep_plan& plan) { return (1 + plan.num_workers) * kStatusLineBytes; }
 
 // A handle's words: the dispatch's call number, the rows it received, then three arrays.
 enum { kHandleCall = 0, kHandleRows = 2, kHandleArrays = 8 };

@@ -44,7 +44,7 @@
 // Waiting
 //   index()                     this worker's place in the launch
 //   clock()                     nanoseconds
-//   idle(peer, waited_ns)       rests; returns 0, or the kind of fault that makes waiting pointless
+//   idle(waited_ns)             rests
 //   kPollsPerCheck              polls between two looks at the alarm and the clock
 //   count_bits(word), lowest_bit(word)
 #pragma once

@@ -31,7 +31,7 @@ class Backend final : public host::Backend {
         windows_(context.plan.rank, context.plan.num_ranks, context.layout.window_bytes),
         private_memory_(context.layout.private_bytes / sizeof(Line)),
         status_(context.layout.status_bytes / sizeof(Line)),
-        lookout_(windows_, setup.interrupt),
+        lookout_(context, windows_, setup.interrupt),
         crew_(context.plan.num_workers, [this](int index) { work(workers_[index]); }) {
     context.window = windows_.own();
     context.private_memory = reinterpret_cast<Address>(private_memory_.data());
@@ -43,8 +43,8 @@ class Backend final : public host::Backend {
 
   ubep_ticket share() override { return windows_.share(); }
   std::vector<Address> connect(const ubep_ticket* tickets) override { return windows_.connect(tickets); }
-  void disconnect() override { windows_.disconnect(); }
-  const uint32_t* status() const override { return status_[0].words; }
+  void disconnect() override { windows_.unmap_all(); }
+  uint32_t* status() override { return status_[0].words; }
 
   void prepare(const std::vector<uint32_t>& tables) override {
     std::copy(tables.begin(), tables.end(), at<uint32_t>(context_.tables()));
@@ -55,12 +55,12 @@ class Backend final : public host::Backend {
 
   void launch(const ubep_call& call, uint64_t) override {
     call_ = &call;
-    lookout_.begin_call();
     int64_t finished = 0;
     crew_.run([&] {
       if (finished == 0) finished = Worker::clock();
-      lookout_.idle(true, context_.plan.rank, Worker::clock() - finished);
+      workers_[0].idle(Worker::clock() - finished);
     });
+    lookout_.end_call();
   }
 
  private:

@@ -1,45 +1,39 @@
-// What a waiting thread does besides polling: gives up the core, and looks for reasons to stop.
+// Looks, on behalf of a call that waits, for reasons to stop, and gives its workers notice of them.
 #pragma once
 
-#include <algorithm>
-#include <atomic>
-#include <chrono>
-#include <thread>
-
-#include "common/abi.h"
+#include "common/host/notice.h"
 #include "cpu/windows.h"
 
 namespace ubep::cpu {
 
 class Lookout {
  public:
-  Lookout(const Windows& windows, ubep_interrupt interrupt) : windows_(windows), interrupt_(interrupt) {}
+  Lookout(const Context& context, Windows& windows, ubep_interrupt interrupt)
+      : context_(context), windows_(windows), interrupt_(interrupt) {}
 
-  void begin_call() { interrupted_.store(false, std::memory_order_relaxed); }
+  // Only on the thread that made the call, since no other may run the interrupt check.
+  void look() {
+    if (has_given_notice_) return;
+    if (interrupt_() != 0) return give_notice(UBEP_INTERRUPTED, context_.plan.rank);
+    if (const int peer = windows_.find_gone(); peer >= 0) give_notice(UBEP_PEER_GONE, peer);
+  }
 
-  // Only the thread that made the call may run the interrupt check; the others learn of it from that one.
-  int idle(bool calling_thread, int peer, int64_t waited_ns) {
-    // A yield costs well under a microsecond on a core of one's own, and lets a peer run on a shared one.
-    if (waited_ns < kPatienceNs) {
-      std::this_thread::yield();
-      return 0;
-    }
-    // Sleeping adds about 3% to a wait.
-    std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(waited_ns / 32, kLongestSleepNs)));
-    if (waited_ns < kSuspicionNs) return 0;
-    if (calling_thread && !interrupted_ && interrupt_() != 0) interrupted_ = true;
-    if (interrupted_) return UBEP_INTERRUPTED;
-    return windows_.is_gone(peer) ? UBEP_PEER_GONE : 0;
+  // A call may finish in spite of a notice, which must then not fail the next.
+  void end_call() {
+    windows_.count_call();
+    if (has_given_notice_) give_notice(0, 0);
   }
 
  private:
-  static constexpr int64_t kPatienceNs = 3'000'000;
-  static constexpr int64_t kSuspicionNs = 50'000'000;
-  static constexpr int64_t kLongestSleepNs = 5'000'000;
+  void give_notice(int kind, int peer) {
+    host::give_notice(context_.plan, reinterpret_cast<uint32_t*>(context_.status), kind, peer);
+    has_given_notice_ = kind != 0;
+  }
 
-  const Windows& windows_;
+  const Context& context_;
+  Windows& windows_;
   const ubep_interrupt interrupt_;
-  std::atomic<bool> interrupted_{false};
+  bool has_given_notice_ = false;
 };
 
 }  // namespace ubep::cpu

@@ -14,6 +14,8 @@
 namespace ubep::cpu {
 namespace {
 
+constexpr uint64_t kLineBytes = 64;
+
 struct Ticket {
   int64_t process, descriptor;
   uint64_t inode;
@@ -69,6 +71,7 @@ struct Windows::Mapping {
   int descriptor = -1;
   void* first = MAP_FAILED;
   uint64_t bytes = 0;
+  bool is_ours = true;  // a process never sees its own lock
 
   void map(uint64_t length) {
     bytes = length;
@@ -83,16 +86,17 @@ struct Windows::Mapping {
   }
 };
 
-Windows::Windows(int rank, int num_ranks, uint64_t bytes) : rank_(rank), bytes_(bytes), mappings_(num_ranks) {
+Windows::Windows(int rank, int num_ranks, uint64_t bytes)
+    : rank_(rank), bytes_((bytes + 2 * kLineBytes - 1) / kLineBytes * kLineBytes), mappings_(num_ranks) {
   const std::string remedy = "; lower max_tokens or free some memory";
   Mapping& own = *(mappings_[rank] = std::make_unique<Mapping>());
   own.descriptor = memfd_create("ubep-window", MFD_CLOEXEC);
   check(own.descriptor >= 0 && fchmod(own.descriptor, 0600) == 0, "cannot create a window");
   const struct flock lock = owner_lock();
   check(fcntl(own.descriptor, F_SETLK, &lock) == 0, "cannot lock a window");
-  while ((errno = posix_fallocate(own.descriptor, 0, off_t(bytes))) == EINTR) continue;
+  while ((errno = posix_fallocate(own.descriptor, 0, off_t(bytes_))) == EINTR) continue;
   check(errno == 0, "cannot reserve a window of " + mebibytes(bytes) + remedy);
-  own.map(bytes);
+  own.map(bytes_);
 }
 
 Windows::~Windows() = default;
@@ -121,6 +125,7 @@ std::vector<Address> Windows::connect(const ubep_ticket* tickets) {
       check(peer.descriptor >= 0, problem);
       if (inode_of(peer.descriptor) != ticket.inode)
         throw std::runtime_error(problem + ": that rank has closed it");
+      peer.is_ours = ticket.process == getpid();
       peer.map(bytes_);
     }
     windows.push_back(reinterpret_cast<Address>(mappings_[rank]->first));
@@ -134,9 +139,23 @@ void Windows::disconnect() {
   }
 }
 
-bool Windows::is_gone(int rank) const {
-  struct flock lock = owner_lock();
-  return rank != rank_ && fcntl(mappings_[rank]->descriptor, F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
+void Windows::unmap_all() { mappings_.clear(); }
+
+uint64_t* Windows::calls_of(int rank) const {
+  return reinterpret_cast<uint64_t*>(static_cast<char*>(mappings_[rank]->first) + bytes_ - kLineBytes);
+}
+
+void Windows::count_call() { __atomic_store_n(calls_of(rank_), *calls_of(rank_) + 1, __ATOMIC_RELEASE); }
+
+int Windows::find_gone() const {
+  for (int rank = 0; rank < int(mappings_.size()); ++rank) {
+    const Mapping& peer = *mappings_[rank];
+    struct flock lock = owner_lock();
+    if (peer.is_ours || fcntl(peer.descriptor, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK) continue;
+    // Read after the lock, so the count is final.
+    if (__atomic_load_n(calls_of(rank), __ATOMIC_ACQUIRE) <= *calls_of(rank_)) return rank;
+  }
+  return -1;
 }
 
 }  // namespace ubep::cpu

@@ -28,15 +28,20 @@ class Windows {
   ubep_ticket share() const;
   std::vector<Address> connect(const ubep_ticket* tickets);
   void disconnect();
+  void unmap_all();
 
-  // Whether that rank has exited or closed its buffer.
-  bool is_gone(int rank) const;
+  // Tells the peers that this rank has finished one more call.
+  void count_call();
+  // A rank that has exited or closed its buffer without finishing the call that this one is in, or -1.
+  int find_gone() const;
 
  private:
   struct Mapping;
 
+  uint64_t* calls_of(int rank) const;
+
   const int rank_;
-  const uint64_t bytes_;
+  const uint64_t bytes_;  // with the line that counts the calls
   std::vector<std::unique_ptr<Mapping>> mappings_;
 };
 

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <thread>
 
+#include "common/call.h"
 #include "cpu/lookout.h"
 #include "cpu/routing.h"
 #include "cpu/row_mover.h"
@@ -87,12 +88,21 @@ class alignas(64) Worker : public Routing, public RowMover {
   static int64_t clock() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
   }
-  int idle(int peer, int64_t waited_ns) { return lookout_.idle(index_ == 0, peer, waited_ns); }
+
+  void idle(int64_t waited_ns) {
+    // A yield costs well under a microsecond on a core of one's own, and lets a peer run on a shared one.
+    if (waited_ns < kPatienceNs) return std::this_thread::yield();
+    // Sleeping adds about 3% to a wait.
+    std::this_thread::sleep_for(std::chrono::nanoseconds(std::min(waited_ns / 32, kLongestSleepNs)));
+    if (index_ == 0 && waited_ns >= kSuspicionNs) lookout_.look();
+  }
 
   static int count_bits(uint32_t word) { return __builtin_popcount(word); }
   static int lowest_bit(uint32_t word) { return __builtin_ctz(word); }
 
  private:
+  static constexpr int64_t kPatienceNs = 3'000'000, kLongestSleepNs = 5'000'000;
+
   const int index_;
   Lookout& lookout_;
   std::vector<uint32_t> draft_;

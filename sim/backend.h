@@ -8,7 +8,7 @@
 #include <cstdio>
 
 #include "common/host/backend.h"
-#include "cpu/windows.h"
+#include "cpu/lookout.h"
 #include "sim/options.h"
 #include "sim/tensors.h"
 
@@ -47,6 +47,7 @@ class ModelBackend : public host::Backend {
         wording_(wording),
         // The line after a window holds its lock.
         windows_(context.plan.rank, context.plan.num_ranks, context.layout.window_bytes + sizeof(Line)),
+        lookout_(context, windows_, setup.interrupt),
         private_memory_(zeroed(context.layout.private_bytes)),
         status_(zeroed(context.layout.status_bytes)) {
     const Layout& layout = context.layout;
@@ -56,15 +57,11 @@ class ModelBackend : public host::Backend {
     device_.memory().add({"private memory", context.private_memory, layout.tables});
     device_.memory().add({"the tables", context.tables(), layout.private_bytes - layout.tables, false});
     device_.memory().add({"the status", context.status, layout.status_bytes});
-    // Nothing can stop a kernel but its deadline, so an interruption brings that forward.
-    device_.on_stall = [this, interrupt = setup.interrupt]() -> int64_t {
-      is_interrupted_ = is_interrupted_ || interrupt() != 0;
-      return is_interrupted_ ? context_.plan.timeout_ns : 0;
-    };
+    device_.on_stall = [this] { lookout_.look(); };
   }
 
   ubep_ticket share() override { return windows_.share(); }
-  const uint32_t* status() const override { return status_[0].words; }
+  uint32_t* status() override { return status_[0].words; }
 
   // The alarms are a region of their own, since polling one says nothing about the headers after it.
   std::vector<Address> connect(const ubep_ticket* tickets) override {
@@ -85,7 +82,7 @@ class ModelBackend : public host::Backend {
       device_.memory().remove(window);
       device_.memory().remove(window + context_.layout.headers);
     }
-    windows_.disconnect();
+    windows_.unmap_all();
   }
 
   void prepare(const std::vector<uint32_t>& tables) override {
@@ -100,7 +97,6 @@ class ModelBackend : public host::Backend {
   void launch(const ubep_call& call, uint64_t) override {
     if (!violation_.empty()) throw Violation(violation_);
     const Tensors tensors(device_.memory(), context_, call, num_local_experts_);
-    is_interrupted_ = false;
     try {
       run_kernel(call);
     } catch (const Violation& violation) {
@@ -108,6 +104,7 @@ class ModelBackend : public host::Backend {
                    std::to_string(context_.plan.rank) + ": " + violation.what();
       throw Violation(violation_);
     }
+    lookout_.end_call();
     explain_timeout();
   }
 
@@ -128,23 +125,18 @@ class ModelBackend : public host::Backend {
   void explain_timeout() {
     const uint32_t line = status()[0];
     if (line == 0 || device_.stall_report().empty()) return;
-    auto& fault = *reinterpret_cast<ubep_fault*>(context_.status_fault(int(line) - 1));
-    if (fault.kind != UBEP_TIMEOUT) return;
-    if (is_interrupted_) {
-      fault.kind = UBEP_INTERRUPTED;
-    } else {
-      std::fprintf(stderr, "ubep: the %s of rank %d when a deadline passed:\n%s", wording_.workers,
-                   context_.plan.rank, device_.stall_report().c_str());
-    }
+    if (reinterpret_cast<ubep_fault*>(context_.status_fault(int(line) - 1))->kind != UBEP_TIMEOUT) return;
+    std::fprintf(stderr, "ubep: the %s of rank %d when a deadline passed:\n%s", wording_.workers,
+                 context_.plan.rank, device_.stall_report().c_str());
   }
 
   const Wording wording_;
   cpu::Windows windows_;
+  cpu::Lookout lookout_;
   std::vector<Address> mapped_;
   std::vector<Line> private_memory_, status_;
   uint64_t num_local_experts_ = 0;
   std::string violation_;  // the kernel stopped halfway, so the buffer cannot go on
-  bool is_interrupted_ = false;
 };
 
 }  // namespace ubep::sim

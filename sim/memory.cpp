@@ -52,8 +52,8 @@ bool Memory::is_shared() const {
 
 Hold::Hold(uint32_t* lock) : lock_(lock) {
   if (!lock_ || __atomic_exchange_n(lock_, 1, __ATOMIC_ACQUIRE) == 0) return;
-  // A copy takes microseconds, so a holder that stays this long has been killed, and its lock is ours.
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+  // A copy takes microseconds, so a holder that stays this long has been killed or stopped.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
   while (__atomic_exchange_n(lock_, 1, __ATOMIC_ACQUIRE) != 0 &&
          std::chrono::steady_clock::now() < deadline) {
     std::this_thread::yield();

@@ -51,7 +51,6 @@ void World::run(Workers& workers, int count) {
   fibers_.reset([&workers](int worker) { workers.run(worker); });
   polling_.assign(count, {});
   stall_report.clear();
-  skipped_ns_ = 0;
   note_progress();
   for (int worker = 0; worker < count; ++worker) fibers_.spawn(now_ + timing_.start());
   while (fibers_.num_live() > 0 || fabric_.next_tick() != kNever) {
@@ -142,12 +141,12 @@ void World::rest(Workers& workers) {
     stall_report = workers.describe_waits();
     reported_at_ns_ = now;
   }
-  skipped_ns_ += workers.stalled();
+  workers.stalled();
 }
 
 int64_t World::clock_ns() {
   rounds_without_clock_ = 0;
-  return real_ns() + skipped_ns_;
+  return real_ns();
 }
 
 }  // namespace ubep::sim

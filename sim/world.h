@@ -23,7 +23,7 @@ class Workers {
   // A line for each worker, with what it waits for.
   virtual std::string describe_waits() const = 0;
   // As Device::on_stall.
-  virtual int64_t stalled() = 0;
+  virtual void stalled() = 0;
 
  protected:
   ~Workers() = default;
@@ -69,7 +69,7 @@ class World {
   int num_polling_ = 0;  // in this round
   uint64_t round_ = 1;
   uint32_t rounds_without_clock_ = 0;
-  int64_t stalled_at_ns_ = 0, reported_at_ns_ = 0, skipped_ns_ = 0;
+  int64_t stalled_at_ns_ = 0, reported_at_ns_ = 0;
 };
 
 }  // namespace ubep::sim

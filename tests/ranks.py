@@ -13,7 +13,7 @@ import torch.distributed as dist
 import ubep
 
 POOL_SIZE = 5
-DEADLINE = 120
+DEADLINE = 25
 
 
 def attempt(function, group, arguments):
@@ -57,14 +57,14 @@ class LocalRanks:
             self.processes.append(process)
             self.connections.append(ours)
 
-    def run(self, count, function, **arguments):
-        """Return each rank's result, or fail with the traceback of each that raised."""
+    def run(self, count, function, /, awaited=None, **arguments):
+        """Return each rank's result, or the `awaited` ones', or fail with every traceback."""
         if not self.processes:
             self.start()
         try:
             for connection in self.connections[:count]:
                 connection.send((count, function, arguments))
-            return self.collect(self.connections[:count])
+            return self.collect([self.connections[rank] for rank in awaited or range(count)])
         except BaseException:
             # The others may be waiting for the rank that failed.
             self.stop()

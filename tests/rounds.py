@@ -73,6 +73,11 @@ class Setup:
                 group, backend=backend, protocol=protocol, device=device, route=route, **settings
             )
 
+    @staticmethod
+    def is_quick(backend):
+        """Calls take microseconds, as they do neither in a model nor over Gloo."""
+        return not (backend.endswith("sim") or backend == "collective" or ranks_per_fabric())
+
     def inputs(self, tokens, seed=0):
         """Random rows and distinct ids, for as many tokens on each rank as `tokens` lists."""
         random = torch.Generator().manual_seed(seed)

@@ -1,12 +1,18 @@
 """Mistakes that the host can see raise before anything is sent."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
 from rounds import Setup, dispatch, round_trip
 
 import ubep
+from ubep import _settings
+from ubep.backends._abi import native_plan
+from ubep.backends._library import BACKENDS, load
+from ubep.scheduler._devices import PROFILES
+from ubep.scheduler._plan import Choices, Shapes, make_plan
 
 SETTINGS = {"num_experts": 4, "hidden": 8, "top_k": 2, "max_tokens": 4}
 X, IDS = torch.zeros(3, 8, dtype=torch.bfloat16), torch.zeros(3, 2, dtype=torch.int64)
@@ -33,6 +39,17 @@ X, IDS = torch.zeros(3, 8, dtype=torch.bfloat16), torch.zeros(3, 2, dtype=torch.
         ({"topology": ubep.Topology.cm384(4)}, ValueError, "topology has 4 ranks but the group has 2"),
         ({"hidden": 16}, ValueError, "rank 0 has hidden=8 but rank 1 has hidden=16"),
         ({"dtype": torch.float16}, ValueError, "dtype=torch.bfloat16 but rank 1 has dtype=torch.float16"),
+        ({"max_tokens": 5}, ValueError, "rank 0 has max_tokens=4 but rank 1 has max_tokens=5"),
+        ({"top_k": 1}, ValueError, "rank 0 has top_k=2 but rank 1 has top_k=1"),
+        ({"num_experts": 6}, ValueError, "rank 0 has num_experts=4 but rank 1 has num_experts=6"),
+        ({"backend": "collective"}, ValueError, "backend='auto' but rank 1 has backend='collective'"),
+        ({"route": "direct"}, ValueError, "rank 0 has route='auto' but rank 1 has route='direct'"),
+        (
+            {"topology": ubep.Topology.cm384(2)},
+            ValueError,
+            "rank 0 has topology=None but rank 1 has topology=<",
+        ),
+        ({"hidden": 2**17 + 1}, ValueError, "hidden=131073 is over the limit; use at most 131072"),
         ({"protocol": "dc"}, ValueError, "rank 0 has protocol='auto' but rank 1 has protocol='dc'"),
     ],
 )
@@ -42,16 +59,43 @@ def test_one_ranks_bad_setting_raises_on_every_rank(group, changed, error, messa
 
 
 @pytest.mark.ranks(2)
+def test_ranks_with_different_versions_are_told_both(group):
+    with (
+        mock.patch.object(_settings, "__version__", f"0.{group.rank}"),
+        pytest.raises(ValueError, match=re.escape("rank 0 has version='0.0' but rank 1 has version='0.1'")),
+    ):
+        ubep.Buffer(group, **SETTINGS)
+
+
+def test_too_many_ranks_are_refused():
+    with pytest.raises(ValueError, match=r"group\.size=1025 is over the limit; use at most 1024"):
+        _settings.check_shapes(1025, 1025, 8, 1, 1, torch.bfloat16)
+
+
+def test_a_window_of_terabytes_is_sized_exactly():
+    ranks, tokens, top_k, row = 768, 65536, 32, 131072 * 4
+    shapes = Shapes(num_experts=768, hidden=131072, top_k=top_k, max_tokens=tokens, dtype=torch.float32)
+    plan = make_plan(
+        0, ubep.Topology.cm384(ranks), shapes, PROFILES["ascend"], Choices("sp", "natural", 48, 1.0)
+    )
+    header = -(-(32 + 4 * (4 + tokens // 32)) // 512) * 512
+    cells = 2 * (ranks - 1 + top_k) * tokens
+    expected = (2 + ranks) * 512 + 2 * ranks * header + cells * (512 + row)
+    assert load(BACKENDS["ascend-sim"]).ubep_window_bytes(native_plan(plan)) == expected > 2**45
+
+
+@pytest.mark.ranks(2)
 def test_windows_larger_than_memory_are_refused(group):
     with pytest.raises(RuntimeError, match=r"windows of \d+ MiB exceed .* lower max_tokens"):
         ubep.Buffer(group, 32, hidden=131072, top_k=32, max_tokens=65536, dtype=torch.float32)
 
 
 @pytest.mark.ranks(2)
-def test_bad_arguments_leave_the_buffer_usable(group):
+@pytest.mark.parametrize("kind", ["cpu", "ascend-sim", "simt-sim", "collective"])
+def test_bad_arguments_leave_the_buffer_usable(group, kind):
     setup = Setup(num_experts=4)
     inputs = setup.inputs([3, 3])
-    with setup.buffer(group, "cpu", "tff") as ep, setup.buffer(group, "cpu", "tff") as other:
+    with setup.buffer(group, kind, "tff") as ep, setup.buffer(group, "cpu", "tff") as other:
         got, foreign, weights = dispatch(ep, group, inputs), dispatch(other, group, inputs), torch.ones(3, 2)
         mistakes = [
             (ep.dispatch, (X.float(), IDS), TypeError, "x is torch.float32; convert it to torch.bfloat16"),
@@ -84,9 +128,6 @@ def test_bad_arguments_leave_the_buffer_usable(group):
             with pytest.raises(error, match=re.escape(message)):
                 method(*arguments)
         round_trip(ep, group, inputs)
-    with pytest.raises(ValueError, match="closed"):
-        ep.dispatch(X, IDS)
-    ep.close()
 
 
 def test_a_process_group_needs_init_first():

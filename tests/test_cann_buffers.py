@@ -20,7 +20,8 @@ from npu_ops import batch, check_layer, defined, layer, named
 from torch.distributed.distributed_c10d import _world
 
 import ubep
-from ubep.cann import _buffers, _groups, _watchdog
+from ubep.backends import _patrol
+from ubep.cann import _buffers, _groups
 
 
 @pytest.fixture
@@ -157,7 +158,7 @@ def on_the_double(group, folder):
         with named(group) as ep:
             yield npu, ep
         while _buffers._orphans:
-            _buffers._close(_buffers._orphans.pop())
+            _buffers._orphans.pop().close()
 
 
 @pytest.mark.ranks(2)
@@ -198,7 +199,7 @@ def test_a_graph_replays_after_growth_and_meets_a_rank_that_runs_eagerly(group, 
 def test_the_watchdog_logs_a_failed_replay_once(group, folder):
     (x, ids), records = batch(group.rank), queue.Queue()
     with (
-        mock.patch.object(_watchdog, "PERIOD", 0.01),
+        mock.patch.object(_patrol, "PERIOD", 0.01),
         on_the_double(group, folder) as (npu, ep),
         mock.patch.object(logging.getLogger("ubep"), "handlers", [logging.handlers.QueueHandler(records)]),
     ):
@@ -209,31 +210,33 @@ def test_the_watchdog_logs_a_failed_replay_once(group, folder):
         replay()
         npu.synchronize()
         record = records.get(timeout=30)
-        assert (record.levelname, record.threadName) == ("ERROR", "ubep watchdog")
+        assert (record.levelname, record.threadName) == ("ERROR", "ubep patrol")
         assert "rank 1 failed in dispatch 1, phase routing: token 2 has expert id" in record.message
-        for thread in threading.enumerate():
-            if thread.name == "ubep watchdog":
-                thread.join(30)
-                assert not thread.is_alive()
-        assert records.empty()
+    for thread in threading.enumerate():
+        if thread.name == "ubep patrol":
+            thread.join(30)
+            assert not thread.is_alive()
+    assert records.empty()
 
 
 @pytest.mark.ranks(1)
 def test_no_buffer_is_closed_while_the_watchdog_reads_it(group, folder):
     reading, closed = threading.Event(), threading.Event()
     overlaps = []
-    with mock.patch.object(_watchdog, "PERIOD", 0.01), on_the_double(group, folder) as (_, ep):
+    with mock.patch.object(_patrol, "PERIOD", 0.01), on_the_double(group, folder) as (_, ep):
         old = buffer(ep, 1)
-        library, close = old._engine._library, old.close
+        library, teardown = old._engine._library, old._engine._teardown
 
         def slow_read(native):
-            if threading.current_thread().name == "ubep watchdog":
+            if threading.current_thread().name == "ubep patrol":
                 reading.set()
                 overlaps.append(closed.wait(0.2))
             return library.ubep_find_fault(native)
 
         old._engine._library = mock.Mock(wraps=library, ubep_find_fault=slow_read)
-        old.close = lambda: closed.set() or close()
+        teardown._library = mock.Mock(
+            wraps=library, ubep_destroy=lambda native: closed.set() or library.ubep_destroy(native)
+        )
         assert reading.wait(30)
         _buffers.release(_groups.resolve(**ep))
         assert closed.is_set()

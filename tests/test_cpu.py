@@ -3,39 +3,56 @@
 import gc
 import os
 import signal
+import stat
 import threading
+import time
 from pathlib import Path
 
 import pytest
 from launch import launch
 from rounds import Setup, dispatch, round_trip, together
 
-import ubep
-
 SETUP = Setup(num_experts=4)
 
 
-@pytest.mark.ranks(2)
-def test_a_rank_that_left_is_named_long_before_the_timeout(group):
-    with SETUP.buffer(group, "cpu", "tff") as ep:
-        if group.rank == 0:
-            with pytest.raises(ubep.CommError, match="rank 1 has exited or closed its buffer"):
-                dispatch(ep, group, SETUP.inputs([4, 4]))
+@pytest.mark.ranks(4)
+def test_four_ranks_share_one_core(group):
+    setup, cores = Setup(num_experts=4), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        with setup.buffer(group, "cpu", "bsp") as ep:
+            for seed in range(20):
+                round_trip(ep, group, setup.inputs([4] * 4, seed))
+    finally:
+        os.sched_setaffinity(0, cores)
 
 
-@pytest.mark.ranks(2)
-def test_ctrl_c_ends_a_wait_and_fails_the_buffer_everywhere(group):
-    inputs = SETUP.inputs([4, 4])
-    with together(group, SETUP.buffer(group, "cpu", "tff")) as ep:
-        if group.rank == 0:
-            previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-            with pytest.raises(KeyboardInterrupt):
-                dispatch(ep, group, inputs)
-            signal.signal(signal.SIGINT, previous)
-        group.all_gather(None)
-        with pytest.raises(ubep.CommError, match=r"rank 0 failed in dispatch 1.*interrupted"):
+@pytest.mark.ranks(3)
+def test_a_rank_that_leaves_after_its_last_call_is_not_missed(group):
+    setup = Setup(num_experts=3, top_k=1, max_tokens=4096, hidden=2048, workers=1)
+    inputs = setup.inputs([0, 4096, 0])
+    inputs.ids[1][:] = 0
+    with setup.buffer(group, "cpu", "tff") as ep:
+        pid = group.all_gather(os.getpid())[1]
+        if group.rank != 2:
             dispatch(ep, group, inputs)
+            return
+        # Rank 1's header leaves before its rows, so this rank finishes while rank 0 still waits for them.
+        ep.dispatch(inputs.xs[2], inputs.ids[2])
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(0.3)
+    os.kill(pid, signal.SIGCONT)
+
+
+@pytest.mark.ranks(2)
+def test_a_window_is_its_users_alone_reserved_and_in_no_folder(group):
+    with together(group, SETUP.buffer(group, "cpu", "tff")) as ep:
+        files = [each for each in Path("/proc/self/fd").iterdir() if "ubep-window" in os.path.realpath(each)]
+        assert len(files) == 2
+        for status in map(os.stat, files):
+            assert (stat.S_IMODE(status.st_mode), status.st_nlink) == (0o600, 0)
+            assert status.st_blocks * 512 >= ep.window_bytes
+            assert status.st_dev != os.stat("/dev/shm").st_dev
 
 
 @pytest.mark.ranks(2)

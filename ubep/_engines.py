@@ -53,7 +53,7 @@ def make_engine(group: Group, settings: Settings) -> Engine:
                 raise RuntimeError(str(error)) from error.__cause__
             if group.rank == 0:
                 warnings.warn(f"ubep uses the slower collective back end: {error}", stacklevel=3)
-    hosts = group.all_gather(socket.gethostname())
+    hosts = on_every_rank(group, settings.timeout, socket.gethostname)
     protocol = "bsp" if settings.protocol == "auto" else settings.protocol
     settings = dataclasses.replace(settings, topology=settings.topology or by_host(hosts), protocol=protocol)
     return _routed_engine(group, COLLECTIVE, settings, None)
@@ -130,7 +130,7 @@ def _routed_engine(
     assert settings.topology is not None
     check_route(settings.route, settings.topology)
     route = settings.route
-    if not all(group.all_gather(is_built())):
+    if not all(on_every_rank(group, settings.timeout, is_built)):
         if route == "fast":
             raise RuntimeError(
                 "route='fast' needs FAST's planner, which is not built on every rank; use route='auto'"
@@ -189,6 +189,8 @@ def _working_protocol(
                 try:
                     on_every_rank(group, settings.timeout, lambda: _known_answer.run(engine))
                 except RuntimeError as error:
+                    if group._out_of_step is not None:  # a rank is lost, which no protocol can help
+                        raise
                     problems.append(f"protocol {protocol} failed its known-answer test ({error})")
                     continue
             passed.add((backend.name, protocol))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
 import pickle
 import sys
@@ -11,9 +12,10 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
-from torch.distributed import HashStore, PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
+from torch.distributed import HashStore, Store, rendezvous  # type: ignore[attr-defined]
 
-from ubep._channels import SETUP_TIMEOUT, Channel, MpiChannel, StoreChannel
+from ubep import _waiting
+from ubep._channels import SETUP_TIMEOUT, Channel, Deadline, MpiChannel, StoreChannel, own_store
 from ubep._errors import CommError
 
 if TYPE_CHECKING:
@@ -29,7 +31,7 @@ class Group:
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._out_of_step = False
+        self._out_of_step: str | None = None  # why
 
     @property
     def rank(self) -> int:
@@ -44,20 +46,27 @@ class Group:
     def all_gather(self, obj: T, timeout: float = SETUP_TIMEOUT) -> list[T]:
         """Return every rank's picklable `obj`, in rank order. Collective, and meant for set-up.
 
-        Raises `CommError` if a rank has not called after `timeout` seconds. The ranks are then out
-        of step, as they are after Ctrl-C, so later calls raise too; a new group works.
+        Raises `CommError` if a rank has died, or has not called after `timeout` seconds. The ranks are
+        then out of step, as they are after Ctrl-C, so later calls raise too; a new group works.
         """
         if not timeout > 0:
             raise ValueError(f"timeout={timeout!r} must be a positive number of seconds")
-        if self._out_of_step:
+        return self._gather(obj, Deadline(self._channel, "all_gather", timeout))
+
+    def _gather(self, obj: T, deadline: Deadline) -> list[T]:
+        if self._out_of_step is not None:
             raise CommError(
-                f"rank {self.rank} did not finish an earlier all_gather on this group; "
+                f"rank {self.rank} did not finish an earlier step on this group ({self._out_of_step}); "
                 "make a new group with ubep.init on every rank"
             )
         payload = pickle.dumps(obj)
-        self._out_of_step = True
-        payloads = self._channel.all_gather(payload, timeout)
-        self._out_of_step = False
+        self._out_of_step = "it was interrupted"
+        try:
+            payloads = self._channel.all_gather(payload, deadline)
+        except CommError as error:
+            self._out_of_step = str(error)
+            raise
+        self._out_of_step = None
         return [pickle.loads(each) for each in payloads]
 
     def __repr__(self) -> str:
@@ -66,13 +75,20 @@ class Group:
     @functools.cached_property
     def _gloo(self) -> dist.ProcessGroupGloo:
         """A Gloo process group over these ranks, unknown to torch's registry. First use is collective."""
-        store = PrefixStore("gloo", self._channel.store())
-        # Connecting cannot be interrupted, so wait for late ranks here, and leave only when no
-        # rank needs the store any longer.
-        self.all_gather(None)
-        gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timedelta(seconds=SETUP_TIMEOUT))
-        self.all_gather(None)
-        return gloo
+        return connect_gloo(self)
+
+
+def connect_gloo(group: Group, if_stopped: float = math.inf) -> dist.ProcessGroupGloo:
+    store, limit = own_store(group._channel, group.rank), timedelta(seconds=SETUP_TIMEOUT)
+    deadline = Deadline(group._channel, "set-up", SETUP_TIMEOUT, if_stopped)
+    connecting = _waiting.start(lambda: dist.ProcessGroupGloo(store, group.rank, group.size, limit))
+    try:
+        gloo = _waiting.wait(connecting, lambda _: deadline.check())
+    except RuntimeError as error:
+        raise CommError(f"rank {group.rank} could not connect to the others over Gloo: {error}") from error
+    # No rank leaves while another still needs the store.
+    group._gather(None, deadline)
+    return gloo
 
 
 def init(comm_or_process_group: MPI.Intracomm | dist.ProcessGroup | None = None) -> Group:

@@ -2,28 +2,37 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from ubep._channels import Deadline
+from ubep._errors import CommError
 from ubep._group import Group
 
 T = TypeVar("T")
 
-# Ranks reach set-up far apart, after loading weights, so a short timeout for calls does not apply to it.
+# Ranks reach set-up far apart, after loading weights, so there a short timeout for calls applies only to
+# a process that is stopped.
 _LEAST_TIMEOUT = 60.0
+_KINDS = (TypeError, ValueError, CommError)
 
 
 def on_every_rank(group: Group, timeout: float, step: Callable[[], T]) -> list[T]:
     """Run `step` here and return every rank's result; if it raises anywhere, raise everywhere."""
     # The step may be the one that rejects this timeout.
-    usable = isinstance(timeout, int | float) and _LEAST_TIMEOUT < timeout < math.inf
-    timeout = timeout if usable else _LEAST_TIMEOUT
+    if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        timeout = _LEAST_TIMEOUT
+
+    def gather(own: Any) -> list[Any]:
+        return group._gather(own, Deadline(group._channel, "set-up", max(timeout, _LEAST_TIMEOUT), timeout))
+
     try:
         result = step()
     except Exception as error:
-        kind = next((kind for kind in (TypeError, ValueError) if isinstance(error, kind)), RuntimeError)
-        group.all_gather(kind(f"rank {group.rank}: {error}"), timeout)
+        if group._out_of_step is None:
+            kind = next((each for each in _KINDS if isinstance(error, each)), RuntimeError)
+            gather(kind(f"rank {group.rank}: {error}"))
         raise
-    results = group.all_gather(result, timeout)
+    results = gather(result)
     for each in results:
         if isinstance(each, Exception):
             raise each

@@ -1,4 +1,4 @@
-"""Waiting for a call that would otherwise ignore Ctrl-C, deadlines and lost peers."""
+"""Waits that heed Ctrl-C, deadlines and lost peers, where the call that they wait for would not."""
 
 import atexit
 import threading
@@ -26,7 +26,10 @@ def start(job: Callable[[], T]) -> futures.Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
+    try:
+        threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
+    except RuntimeError:  # Python 3.12 starts no thread once it is exiting
+        run()
     return future
 
 
@@ -36,6 +39,14 @@ def wait(future: futures.Future[T], watch: Watch | None = None) -> T:
         if watch is not None:
             watch(time.monotonic() - began)
     return future.result()
+
+
+def poll(done: Callable[[], bool], watch: Watch) -> None:
+    """Sleeping adds about 3% to the wait."""
+    began = time.monotonic()
+    while not done():
+        watch(waited := time.monotonic() - began)
+        time.sleep(min(waited / 32, 0.005))
 
 
 @atexit.register

@@ -102,7 +102,7 @@ class Backend final : public host::Backend {
     ascend::launch(context_, staging_, call, queue);
   }
 
-  const uint32_t* status() const override { return static_cast<const uint32_t*>(held_->status.on_host()); }
+  uint32_t* status() override { return static_cast<uint32_t*>(held_->status.on_host()); }
 
  private:
   static constexpr const char* kRebuild = "install ubep again, with the CANN that this program runs on";

@@ -32,7 +32,7 @@ class DeviceMemory {
   Owned<aclrtFree> first_;
 };
 
-// Host memory that kernels can write, so that reading it needs no copy and no wait.
+// Host memory that kernels can read and write, so that the host's access needs no copy and no wait.
 class MappedMemory {
  public:
   explicit MappedMemory(uint64_t least_bytes) {
@@ -48,7 +48,7 @@ class MappedMemory {
     on_host_.reset(first);
   }
 
-  const void* on_host() const { return on_host_.get(); }
+  void* on_host() const { return on_host_.get(); }
   Address on_device() const { return address_of(on_device_); }
 
  private:

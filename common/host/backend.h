@@ -28,7 +28,7 @@ class Backend {
   virtual void prepare(const std::vector<uint32_t>& tables) = 0;
   virtual void launch(const ubep_call& call, uint64_t stream) = 0;
   // The host's view of Context::status.
-  virtual const uint32_t* status() const = 0;
+  virtual uint32_t* status() = 0;
 };
 
 // Each library defines these two.

@@ -4,6 +4,7 @@
 
 #include "common/host/backend.h"
 #include "common/host/make_layout.h"
+#include "common/host/notice.h"
 
 struct ubep_buffer {
   ubep::Context context;
@@ -70,6 +71,10 @@ void ubep_destroy(ubep_buffer* buffer) { delete buffer; }
 int ubep_launch(ubep_buffer* buffer, const ubep_call* call, uint64_t stream) {
   if (guarded([&] { buffer->backend->launch(*call, stream); })) return UBEP_ERROR;
   return ubep_find_fault(buffer) ? UBEP_FAILED : 0;
+}
+
+void ubep_give_notice(ubep_buffer* buffer, int kind, int peer) {
+  ubep::host::give_notice(buffer->context.plan, buffer->backend->status(), kind, peer);
 }
 
 const ubep_fault* ubep_find_fault(ubep_buffer* buffer) {

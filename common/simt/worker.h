@@ -26,7 +26,8 @@ class Worker : public Routing<Gpu>, public RowMover<Gpu> {
 
   UBEP_FN Words scratch() const { return warp_.from(staging_.scratch); }
 
-  // Only alarms and faults change under a reader. They are copied, so that all lanes see the same.
+  // Only alarms, marks, notices and faults change under a reader. They are copied, so that all lanes see the
+  // same.
   UBEP_FN Words read(Stage stage, Address address, int words) const {
     if (stage != kAlarmStage && stage != kOddAlarmStage) return {address};
     const Words copy = warp_.from(staging_.alarms + (stage == kAlarmStage ? 0 : kFaultWords));
@@ -119,10 +120,7 @@ class Worker : public Routing<Gpu>, public RowMover<Gpu> {
     return int64_t(Gpu::shuffle(uint32_t(now), 0) | uint64_t(Gpu::shuffle(uint32_t(now >> 32), 0)) << 32);
   }
 
-  static UBEP_FN int idle(int, int64_t) {
-    Gpu::pause();
-    return 0;
-  }
+  static UBEP_FN void idle(int64_t) { Gpu::pause(); }
 
   static UBEP_FN int count_bits(uint32_t word) { return Gpu::count_bits(word); }
   static UBEP_FN int lowest_bit(uint32_t word) { return Gpu::lowest_bit(word); }

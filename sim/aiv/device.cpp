@@ -36,7 +36,9 @@ class Device::State final : public Workers {
     return text;
   }
 
-  int64_t stalled() override { return device_.on_stall ? device_.on_stall() : 0; }
+  void stalled() override {
+    if (device_.on_stall) device_.on_stall();
+  }
 
   const Device& device_;
   Sites sites_;

@@ -31,8 +31,8 @@ class Device {
   void run(uint32_t blocks, const std::function<void()>& kernel);
 
   // While all cores poll in vain, the thread yields and then sleeps. Once that has lasted 50 ms it also calls
-  // this, on the stack of `run`, and moves the cores' clock on by the nanoseconds that it returns.
-  std::function<int64_t()> on_stall;
+  // this, on the stack of `run`.
+  std::function<void()> on_stall;
 
   // What each core was waiting for in the last run's latest such stall, a line for each; or nothing.
   const std::string& stall_report() const;

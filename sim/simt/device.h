@@ -32,14 +32,16 @@ class Device final : public Workers {
   void run(const Grid& grid, const Kernel& kernel);
 
   // Both as in the model of the vector core.
-  std::function<int64_t()> on_stall;
+  std::function<void()> on_stall;
   const std::string& stall_report() const { return world_.stall_report; }
 
  private:
   void run(int worker) override;
   void activate(int worker) override { Warp::running = &warps_[worker]; }
   std::string describe_waits() const override;
-  int64_t stalled() override { return on_stall ? on_stall() : 0; }
+  void stalled() override {
+    if (on_stall) on_stall();
+  }
 
   const int lanes_;
   const uint64_t link_bytes_;

@@ -5,11 +5,13 @@ import ctypes
 import dataclasses
 import sys
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import torch
+from background import Background
 
 from ubep.backends import _library, _teardown
 
@@ -52,13 +54,22 @@ class Acl:
 
 class Stream(NamedTuple):
     npu_stream: int
+    query: Callable[[], bool]
 
 
 class Npu:
     def __init__(self, acl):
         self.acl, self.recorded = acl, []
-        self.streams = [Stream(acl.new("CreateStream")) for _ in range(3)]
+        self.streams = [self._make_stream() for _ in range(3)]
         self._current, self._capturing = self.streams[0], False
+
+    def _make_stream(self):
+        def finish():
+            self.acl.SetDevice(0)
+            self.acl.SynchronizeStream(handle)
+
+        handle = self.acl.new("CreateStream")
+        return Stream(handle, Background(finish).query)
 
     def is_available(self):
         return True

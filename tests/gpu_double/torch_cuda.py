@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import torch
+from background import Background
 
 from ubep.backends import _library, _runtimes, _teardown
 
@@ -37,6 +39,7 @@ class Double:
 
 class Stream(NamedTuple):
     cuda_stream: int
+    query: Callable[[], bool]
 
 
 class Graph:
@@ -67,10 +70,11 @@ class Event:
 class Cuda:
     def __init__(self, double, place):
         self.double, self.place, self.clocks = double, place, {}
+        self.background = Background(self.synchronize)
         self.current, self.side, self.capturing = self.Stream(), self.Stream(), False
 
     def Stream(self, device=None):
-        stream = Stream(self.double.stream())
+        stream = Stream(self.double.stream(), self.background.query)
         self.clocks[stream] = 0
         return stream
 

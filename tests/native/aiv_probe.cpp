@@ -151,12 +151,10 @@ void waiting_kernel(int64_t cycles) {
   PipeBarrier<PIPE_ALL>();
 }
 
-// The deadline is a day away, and only the hook brings it closer.
 void pass_a_deadline() {
   Device device(Options::from_environment());
   add_memory(device);
-  device.on_stall = [] { return int64_t(3600e9); };
-  UBEP_LAUNCH(waiting_kernel, 2, &device)(50'000'000ll * 86400);
+  UBEP_LAUNCH(waiting_kernel, 2, &device)(25'000'000);
   std::cout << device.stall_report();
 }
 

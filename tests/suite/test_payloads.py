@@ -92,10 +92,23 @@ def test_formats_share_the_window(group, backend, protocol):
 
 
 @pytest.mark.ranks(2)
+def test_call_numbers_in_old_rows_are_no_flags_for_narrower_rows(group, backend):
+    setup = Setup(num_experts=2, hidden=8192, workers=1)
+    with setup.buffer(group, backend, "tff") as ep:
+        for call in range(1, 17, 4):
+            for upcoming in (call + 2, call + 3):
+                dispatch(ep, group, with_words(setup.inputs([4, 4]), upcoming))
+            for late in range(2):
+                time.sleep(0.002 * (group.rank == late))
+                dispatch(ep, group, setup.inputs([4, 4], call), "int8")
+
+
+@pytest.mark.ranks(2)
 @every_protocol
 @pytest.mark.parametrize("bits", [16, 24, 31, 32])
 def test_call_numbers_pass_the_ends_of_narrower_types(group, backend, protocol, bits):
     setup = Setup(num_experts=4, hidden=300)
+    # The call that wraps is a combine, and meets cells that nothing has written yet.
     with setup.buffer(group, backend, protocol, last_call=2**bits - 4) as ep:
-        for seed, tokens in enumerate([[4, 4], [1, 1], [4, 4]]):
+        for seed, tokens in enumerate([[1, 1], [4, 4], [1, 1], [4, 4]]):
             round_trip(ep, group, setup.inputs(tokens, seed))

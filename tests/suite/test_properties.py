@@ -6,6 +6,15 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from rounds import DTYPES, PROTOCOLS, Setup, combine, dispatch, quants
 
+# No shrinking: after each failure the ranks have to start again.
+SEEDED = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],
+    suppress_health_check=list(HealthCheck),
+)
+
 
 @st.composite
 def scenarios(draw, backend, most_ranks):
@@ -51,15 +60,7 @@ def play(group, backend, protocol, setup, batches, order):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-# No shrinking: after each failure the ranks have to start again.
-@settings(
-    max_examples=25,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    phases=[Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
+@settings(SEEDED, max_examples=25)
 @given(data=st.data())
 def test_random_scenarios_match_the_reference(ranks, backend, protocol, data):
     size, setup, batches, order = data.draw(scenarios(backend, ranks.size))

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import uuid
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -13,7 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from ubep import _waiting
 from ubep._channels import SETUP_TIMEOUT, own_store
-from ubep._group import Group
+from ubep._group import Group, connect_gloo
 from ubep.scheduler._steps import Step
 
 _ROWS_TAG = 0
@@ -31,10 +32,8 @@ class NetworkMover:
 
     def finish(self, work: Any) -> None:
         """With no `watch`, only the device's stream waits."""
-        start = time.monotonic()
-        while self._watch and not work.is_completed():
-            self._watch(waited := time.monotonic() - start)
-            time.sleep(min(waited / 32, 0.005))
+        if self._watch:
+            _waiting.poll(work.is_completed, self._watch)
         work.wait()
 
     def begin(self, arrivals: Tensor, rows: Tensor, step: Step) -> Callable[[], None]:
@@ -96,25 +95,20 @@ def mover_for(process_group: Any, timeout: float, watch: _waiting.Watch | None =
 
 def connect(group: Group, device: torch.device) -> Any:
     """A communicator of ubep's own, so that the program's collectives never come between ours. Collective."""
-    store, limit = own_store(group._channel, group.rank), timedelta(seconds=SETUP_TIMEOUT)
     library = dist.get_default_backend_for_device(device)
-    # Connecting cannot be interrupted, so wait for late ranks here, and leave only when all have finished.
-    group.all_gather(None)
-    if library in ("gloo", "nccl"):
-        kind = getattr(dist, "ProcessGroupGloo" if library == "gloo" else "ProcessGroupNCCL")
-        made = kind(store, group.rank, group.size, limit)
-    else:
-        made = _from_plug_in(dist.Backend._plugins[library.upper()], store, group, limit)
-    group.all_gather(None)
-    return made
-
-
-def _from_plug_in(plug_in: Any, store: Any, group: Group, limit: timedelta) -> Any:
-    """As torch makes the process groups of a library that another package registers, such as HCCL."""
+    if library == "gloo":
+        return connect_gloo(group)
+    store, limit = own_store(group._channel, group.rank), timedelta(seconds=SETUP_TIMEOUT)
+    # These connect at their first call, which cannot be interrupted, so wait for late ranks here.
+    name = group.all_gather(f"ubep-{uuid.uuid4().hex}")[0]
+    if library == "nccl":
+        return dist.ProcessGroupNCCL(store, group.rank, group.size, limit)  # type: ignore[call-overload]
+    # As torch makes the process groups of a library that another package registers, such as HCCL.
+    plug_in = dist.Backend._plugins[library.upper()]
     if not plug_in.extended_api:
         return plug_in.creator_fn(store, group.rank, group.size, limit)
     options = c10d._DistributedBackendOptions()  # type: ignore[attr-defined]
     options.store, options.timeout = store, limit
     options.group_rank, options.group_size = group.rank, group.size
-    options.group_id, options.global_ranks_in_group = f"ubep-{id(store)}", []
+    options.group_id, options.global_ranks_in_group = name, []
     return plug_in.creator_fn(options, None)

@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ubep._exchange.network import NetworkMover, connect, mover_for
-from ubep._group import Group
+from ubep import _waiting
+from ubep._exchange.network import NetworkMover, mover_for
+from ubep._group import Group, connect_gloo
 from ubep.backends import _live
 from ubep.backends._abi import constants
 
@@ -50,8 +51,9 @@ class Peers:
 
     def __init__(self, group: Group, timeout: float) -> None:
         _free_departed()
-        self.gloo = connect(group, torch.device("cpu"))
+        self.gloo = connect_gloo(group, timeout)
         self._rank, self._size, self._timeout = group.rank, group.size, timeout
+        self.processes = group._channel.processes
         self._others = [peer for peer in range(group.size) if peer != group.rank]
         # The last word is a flag. TCP fills a message in order.
         self._alarms = torch.zeros(group.size, len(Fault._fields) + 1, dtype=torch.int64, device="cpu")
@@ -73,13 +75,15 @@ class Peers:
         own = torch.tensor([*header, 1], device="cpu").repeat(self._size, 1)
         self._headers = headers = torch.zeros_like(own)
         mover = self._header_mover
-        work, start = mover.start(headers, own, [], []), time.monotonic()
+        work = mover.start(headers, own, [], [])
         if waits is not None:
             taken = torch.zeros(self._size, dtype=torch.int64, device="cpu")
-            while not work.is_completed():
-                self._watch(waited := time.monotonic() - start)
+
+            def watch(waited: float) -> None:
+                self._watch(waited)
                 taken[self._late()] = round(waited * 1e6)
-                time.sleep(min(waited / 32, 0.005))
+
+            _waiting.poll(work.is_completed, watch)
             waits += taken.to(waits.device)
         mover.finish(work)
         return headers[:, :-1]
@@ -96,7 +100,9 @@ class Peers:
         return fault.kind != _LEFT or fault.call < self.call
 
     def _watch(self, waited: float) -> None:
-        if waited > self._timeout or any(map(self._concerns, self._heard().values())):
+        heard = self._heard()
+        died = waited > _waiting.SLICE and not heard.keys() >= set(self.processes.gone())
+        if waited > self._timeout or died or any(map(self._concerns, heard.values())):
             raise StalledError
 
     def _is_closed(self, peer: int) -> bool:
@@ -121,7 +127,8 @@ class Peers:
         self.alarm(own)
         start = time.monotonic()
         while True:
-            closed = [peer for peer in self._others if self._is_closed(peer)]
+            # A forked child keeps its dead parent's connections open.
+            closed = [*self.processes.gone(), *filter(self._is_closed, self._others)]
             # Read second, because a rank sends its alarm before it closes its connections.
             heard = self._heard()
             for peer, fault in heard.items():

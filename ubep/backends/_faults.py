@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ubep._processes import Processes
 from ubep.backends._abi import FORMATS, constants
 from ubep.scheduler._plan import Plan
 
@@ -22,7 +23,7 @@ def _signature(word: int) -> str:
     return f"a dispatch with quant={_QUANTS.get(word >> 2 & 3)!r}"
 
 
-def _cause(fault: Any, plan: Plan) -> str:
+def _cause(fault: Any, plan: Plan, stopped: list[int]) -> str:
     shapes = plan.shapes
     match fault.kind:
         case constants.UBEP_BAD_EXPERT:
@@ -44,6 +45,9 @@ def _cause(fault: Any, plan: Plan) -> str:
             return "the handle's routing has been overwritten"
         case constants.UBEP_CORRUPT | constants.UBEP_MISMATCH:
             return f"what rank {fault.peer} sent is corrupt"
+        # The rank that it waited for may itself be waiting for that one, in any library.
+        case constants.UBEP_TIMEOUT if stopped and fault.peer not in stopped:
+            return f"it waited for rank {stopped[0]} until the timeout; that process is stopped"
         case constants.UBEP_TIMEOUT if fault.peer == fault.finder:
             return "one of its own workers did not run; use fewer workers"
         case constants.UBEP_TIMEOUT:
@@ -61,5 +65,5 @@ def failure(fault: Any, cause: str) -> str:
     )
 
 
-def explain(fault: Any, plan: Plan) -> str:
-    return failure(fault, _cause(fault, plan))
+def explain(fault: Any, plan: Plan, processes: Processes) -> str:
+    return failure(fault, _cause(fault, plan, processes.stopped()))

@@ -47,6 +47,7 @@ class NativeEngine:
     ) -> None:
         self.backend, self.device, self.plan = backend, device, plan
         self._library = library = load(backend)
+        self._processes = group._channel.processes
         self._launch = ffi.cast("int (*)(ubep_buffer*, const char*, uint64_t)", library.ubep_launch)
         self.outputs = Outputs(plan.shapes, device, backend.profile.quants)
         self._num_local_experts = plan.num_local_experts
@@ -183,7 +184,7 @@ class NativeEngine:
         raise type(self._refusal)(*self._refusal.args)
 
     def _explain(self, fault: Any) -> str:
-        return explain(fault, self.plan)
+        return explain(fault, self.plan, self._processes)
 
     def _raise_any_fault(self) -> None:
         fault = self._library.ubep_find_fault(self._buffer)
@@ -211,5 +212,6 @@ class NativeEngine:
     def _disown(self) -> None:
         self._lock, self._in_call = threading.RLock(), False
         self._refusal = RuntimeError(_live.FORKED)
-        if self._finalizer is not None:
-            self._finalizer.detach()
+        # Its mappings would keep the windows' memory taken after the parent had closed them, or died.
+        if self._finalizer is not None and self._finalizer.detach():
+            self._library.ubep_disconnect(self._buffer)

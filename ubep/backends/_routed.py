@@ -176,7 +176,9 @@ class RoutedEngine:
                 self._fabric.abandon()
             cause = self._peers.find_cause(own)
             other = "the rows did not arrive in time" if isinstance(error, StalledError) else str(error)
-            self._refusal = CommError(explain(cause, self.plan) if cause else failure(own, other))
+            self._refusal = CommError(
+                explain(cause, self.plan, self._peers.processes) if cause else failure(own, other)
+            )
             raise CommError(*self._refusal.args) from error
 
     def _fault(self, finding: _Finding, finder: int) -> Fault:
@@ -184,14 +186,14 @@ class RoutedEngine:
         return Fault(kind, self._phase, self._operation, finder, finder, self._peers.call, got, expected)
 
     def _give_up(self, fault: Fault) -> None:
-        self._refusal = CommError(explain(fault, self.plan))
+        self._refusal = CommError(explain(fault, self.plan, self._peers.processes))
         self._peers.alarm(fault)
         if self._fabric is not None:
             self._fabric.abandon()
 
     def _fail(self, fault: Fault) -> NoReturn:
         """For a fault that every rank finds in the headers."""
-        self._refusal = CommError(explain(fault, self.plan))
+        self._refusal = CommError(explain(fault, self.plan, self._peers.processes))
         raise CommError(*self._refusal.args)
 
     def _refuse(self) -> None:

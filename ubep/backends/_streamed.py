@@ -5,13 +5,14 @@ import functools
 import sys
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ubep._group import Group
-from ubep.backends import _live, _teardown
+from ubep.backends import _live, _patrol, _teardown
 from ubep.backends._abi import constants, ffi
 from ubep.backends._library import Backend, Device, load
 from ubep.backends._native import NativeEngine
@@ -26,24 +27,38 @@ class StreamedEngine(NativeEngine):
         assert backend.runtime is not None
         self._runtime = runtime(backend.runtime)
         self._longest_wait = devices[plan.rank].longest_wait_ns / 1e9
-        # The whole device, because a graph may have been replayed on any stream.
-        self._wait = functools.partial(self._runtime.synchronize, device)
-        self._teardown = _teardown.Teardown(group, load(backend), self._wait)
+        self._teardown = _teardown.Teardown(group, load(backend), self._runtime, device)
         weakref.finalize(self, self._teardown.drop).atexit = False
         _close_at_exit()
         super().__init__(group, backend, device, devices, plan)
-        self._launch = self._on_stream = _StreamLaunch(
-            self._launch, self._runtime.current_stream, device, stream_attribute(backend.runtime)
+        self._launch = _launch_on_current_stream(
+            self._launch,
+            self._teardown,
+            self._runtime.current_stream,
+            device,
+            stream_attribute(backend.runtime),
         )
 
     def _own(self, buffer: Any) -> None:
-        self._teardown.buffer = buffer
+        self._teardown.own(buffer)
 
     def combine(self, x: Tensor, routing: Tensor, weights: Tensor, tokens: int, rows: int) -> Tensor:
         out = super().combine(x, routing, weights, tokens, rows)
         # The dispatch may have allocated it on another stream, and the program cannot reach it to say so.
-        routing.record_stream(self._on_stream.stream)
+        routing.record_stream(self._teardown.stream)
         return out
+
+    def log_failure(self, log: Callable[[str], None]) -> None:
+        """From now on, since a replayed graph runs no Python that could raise it."""
+        teardown = self._teardown
+
+        def look() -> bool:
+            fault = self._library.ubep_find_fault(teardown.buffer)
+            if fault != ffi.NULL:
+                log(self._explain(fault))
+            return bool(fault != ffi.NULL)
+
+        _patrol.add(teardown, look)
 
     def rows_received(self, routing: Tensor) -> None:
         """The host would have to wait for the device to know."""
@@ -62,7 +77,7 @@ class StreamedEngine(NativeEngine):
             if self._refusal is not None:
                 self._refuse()
             refuse_in_capture(self._runtime, "synchronize()")
-            self._wait()
+            self._teardown.synchronize()
             self._raise_any_fault()
 
     def close(self) -> None:
@@ -74,7 +89,7 @@ class StreamedEngine(NativeEngine):
             failed = buffer is not None and self._library.ubep_find_fault(buffer) != ffi.NULL
             in_trouble = failed or sys.exc_info()[0] is not None
             super().close()
-            problem = self._teardown.run(_teardown.SHORT_PATIENCE if in_trouble else _teardown.PATIENCE)
+            problem = self._teardown.run(in_trouble)
         if problem is not None:
             warnings.warn(
                 f"rank {self.plan.rank} keeps a window of {self.window_bytes >> 20} MiB until it exits, "
@@ -94,18 +109,18 @@ def _close_at_exit() -> None:
             if isinstance(engine, StreamedEngine):
                 NativeEngine.close(engine)  # refuses further calls
         _teardown.free_all()
+        _patrol.forget_all()
 
 
-class _StreamLaunch:
-    """Launches on the stream that is current at that moment. It must not keep its engine alive."""
+def _launch_on_current_stream(
+    launch: Any, teardown: _teardown.Teardown, current_stream: Any, device: torch.device, handle: str
+) -> Any:
+    """The result must not keep its engine alive."""
 
-    def __init__(self, launch: Any, current_stream: Any, device: torch.device, handle: str) -> None:
-        self._launch, self._current_stream, self._device = launch, current_stream, device
-        self._handle = handle
-        self.stream: Any = None
-
-    def __call__(self, buffer: Any, call: bytes, _: int) -> Any:
-        self.stream = self._current_stream(self._device)
+    def on_stream(buffer: Any, call: bytes, _: int) -> Any:
+        teardown.stream = stream = current_stream(device)
         # torch_npu submits operators from a thread, and reading the handle waits until it has submitted all.
         # So the handle is never kept, and no operator comes between this and the launch.
-        return self._launch(buffer, call, getattr(self.stream, self._handle))
+        return launch(buffer, call, getattr(stream, handle))
+
+    return on_stream

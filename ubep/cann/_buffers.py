@@ -22,7 +22,8 @@ from ubep.backends._abi import constants
 from ubep.backends._library import backend_for
 from ubep.backends._routed import RoutedEngine
 from ubep.backends._runtimes import runtime
-from ubep.cann import _groups, _watchdog
+from ubep.backends._streamed import StreamedEngine
+from ubep.cann import _groups
 from ubep.cann._log import logger
 
 BACKEND = "auto"
@@ -89,7 +90,7 @@ def release(group: Group) -> None:
             if kept.captured:
                 _orphans.append(kept.buffer)
             else:
-                _close(kept.buffer)
+                kept.buffer.close()
 
 
 def _grow(
@@ -120,14 +121,16 @@ def _grow(
     native = backend_for(BACKEND, device.type)
     backend = BACKEND if native is None or is_capturing is None else native.name
     buffer = _make(group, first_expert, max_tokens=size, device=device, backend=backend, **shapes)
-    if is_capturing is not None:
-        _watchdog.watch(buffer)
+    if isinstance(buffer._engine, StreamedEngine):
+        buffer._engine.log_failure(
+            lambda text: logger().error("ubep's results are invalid from here on: %s", text)
+        )
     _kept.setdefault(key, []).append(_Kept(buffer, size, is_capturing))
     if last is not None:
         last.captured = any(captured)
         if not last.captured:
             del _kept[key][-2]
-            _close(last.buffer)
+            last.buffer.close()
     return buffer
 
 
@@ -163,8 +166,3 @@ def _capture_check(device: torch.device) -> Callable[[], bool] | None:
         return None
     check: Callable[[], bool] = runtime(backend.runtime).is_current_stream_capturing
     return check
-
-
-def _close(buffer: Buffer) -> None:
-    _watchdog.forget(buffer)
-    buffer.close()

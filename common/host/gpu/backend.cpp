@@ -122,7 +122,7 @@ class Backend final : public host::Backend {
     queue(call, reinterpret_cast<void*>(stream));
   }
 
-  const uint32_t* status() const override { return static_cast<const uint32_t*>(held_->status.get()); }
+  uint32_t* status() override { return static_cast<uint32_t*>(held_->status.get()); }
 
  private:
   void queue(ubep_call call, void* stream) {
