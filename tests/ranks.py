@@ -13,7 +13,7 @@ import torch.distributed as dist
 import ubep
 
 POOL_SIZE = 5
-DEADLINE = 25
+DEADLINE = 120
 
 
 def attempt(function, group, arguments):

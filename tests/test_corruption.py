@@ -16,7 +16,8 @@ from rounds import PROTOCOLS, Setup, together
 
 import ubep
 
-NASTY = [1, 2, 3, 5, 31, 1 << 20, 1 << 21, (1 << 21) + 9, 3 << 21, 2**31 - 1, 2**31, 2**32 - 1]
+# None is another row's target, which would be wrong but within bounds.
+NASTY = [5, 31, 1 << 20, (1 << 21) + 9, 3 << 21, 2**31 - 1, 2**31, 2**32 - 1]
 
 
 def own_window():

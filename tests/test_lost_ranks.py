@@ -94,7 +94,7 @@ def killed_while_another_is_slow(group, kind):
     close_after_failure(ep)
     alone = ubep.Group(ubep._channels.StoreChannel(torch.distributed.HashStore(), 0, 1))
     setup = Setup(num_experts=2)
-    with setup.buffer(alone, "cpu", "auto") as ep:
+    with setup.buffer(alone, ep.backend, "auto") as ep:
         round_trip(ep, alone, setup.inputs([4]))
 
 
