@@ -7,6 +7,7 @@ import dataclasses
 import importlib
 import io
 import os
+import re
 import runpy
 import shutil
 import sys
@@ -74,9 +75,7 @@ def main() -> int:
                     for _ in range(ATTEMPTS):
                         ranks.run(removal.ranks, safeguards.run, name=name, folder=folder)
                 except AssertionError as error:
-                    how = next(
-                        line for line in str(error).splitlines() if "Error" in line or "Failed" in line
-                    )
+                    how = re.findall(r"^[\w.]*(?:Error|Failed)\b.*", str(error), re.MULTILINE)[0]
                     print(f"caught    {name}: {how[:150]}", flush=True)
                 else:
                     print(f"SURVIVED  {name}", flush=True)

@@ -26,16 +26,17 @@ class Removal(NamedTuple):
 
 
 POLICIES, SIM = "common/policies.h", "ascend-sim"
+DC_REARMS = "Dc : Policy {\n  static constexpr bool kRearms = "
 REMOVALS = {
     "a stale flag": Removal(
         POLICIES,
-        {"marker(uint64_t call) { return call; }": "marker(uint64_t call) { return call != 0; }", "{call, call}": "{1, 1}"},
+        {"call) { return call; }": "call) { return call != 0; }", "{call, call}": "{1, 1}"},
         SIM, test_payloads.test_a_late_rank_with_nearly_the_previous_payload, {"protocol": "tff"},
     ),
     "payload where a flag will be": Removal(
         "common/layout.h",
-        {"layout.dispatch, layout.dispatch_stride};\n    return {area.from(parity * dispatch_half_cells()),":
-         "layout.dispatch, layout.dispatch_stride};\n    return {{area.at(parity * dispatch_half_cells()), area.stride / 64 / (1 + format) * 64 + 256 * format},"},
+        {"dispatch_half_cells()), layout.trailer": "dispatch_half_cells()).narrower(format), layout.trailer",
+         "UBEP_FN Strip from(": "Strip narrower(int by) { return {first, stride - 512 * by}; } Strip from("},
         "cpu", test_payloads.test_call_numbers_in_old_rows_are_no_flags_for_narrower_rows, {},
     ),
     "a flag ahead of its data": Removal(
@@ -43,7 +44,7 @@ REMOVALS = {
         SIM, test_payloads.test_a_late_rank_with_nearly_the_previous_payload, {"protocol": "bsp"},
     ),
     "a checksum over stale data": Removal(
-        POLICIES, {"Dc : Policy {\n  static constexpr bool kRearms = true": "Dc : Policy {\n  static constexpr bool kRearms = false"},
+        POLICIES, {DC_REARMS + "true": DC_REARMS + "false"},
         SIM, test_payloads.test_a_late_rank_with_nearly_the_previous_payload, {"protocol": "dc"},
     ),
     "a checksum over zero markers": Removal(
@@ -52,7 +53,8 @@ REMOVALS = {
     ),
     "a write that outlasts its call": Removal(
         "cpu/worker.h", {"void drain() {\n    markers_.flush();": "void drain() {"},
-        "cpu", test_reuse.test_rows_that_nobody_waits_behind_have_left_when_the_call_ends, {"protocol": "tff"},
+        "cpu", test_reuse.test_rows_that_nobody_waits_behind_have_left_when_the_call_ends,
+        {"protocol": "tff"},
     ),
     "the sentinel in the data": Removal(
         POLICIES, {"while (worker.count_markers(row, kSentinel + seal) > 0) ++seal;": ""},
@@ -73,7 +75,8 @@ REMOVALS = {
     ),
     "two calls in one half of the window": Removal(
         "common/call.h", {"return int(number_ & 1);": "return 0;"},
-        "cpu", test_reuse.test_dispatches_in_a_row_do_not_overwrite_what_a_rank_still_reads, {"protocol": "bsp"}, 3,
+        "cpu", test_reuse.test_dispatches_in_a_row_do_not_overwrite_what_a_rank_still_reads,
+        {"protocol": "bsp"}, 3,
     ),
     "ranks that disagree on the layout": Removal(
         "common/metadata.h", {"if (got != expected)": "if (false)"},
@@ -81,11 +84,13 @@ REMOVALS = {
     ),
     "a count that is not checked": Removal(
         "common/dispatch.h", {" || row >= prefix().get(run + 1)": ""},
-        SIM, test_corruption.test_a_corrupt_header_or_trailer_gives_an_error_or_rows_within_bounds, {"protocol": "tff"},
+        SIM, test_corruption.test_a_corrupt_header_or_trailer_gives_an_error_or_rows_within_bounds,
+        {"protocol": "tff"},
     ),
     "a failure that the peers never learn of": Removal(
         "common/call.h", {"context.alarms(window(rank))": "context.alarms(context.window + 0 * window(rank))"},
-        "cpu", test_faults.test_a_failure_shows_in_the_results_when_no_python_runs_between_calls, {"protocol": "tff"},
+        "cpu", test_faults.test_a_failure_shows_in_the_results_when_no_python_runs_between_calls,
+        {"protocol": "tff"},
     ),
 }  # fmt: skip
 

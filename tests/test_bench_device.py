@@ -23,6 +23,7 @@ from ubep import _cli, reference
 from ubep._bench import cann_ops, contenders, report
 from ubep._bench.measure import measure
 from ubep._bench.workload import Shape
+from ubep.backends._library import describe
 
 A3, A2 = "Ascend910_9362", "Ascend910B3"
 DIES = [Die(7, 2, 0, 0x800000), Die(7, 3, 0, 0xC00000)]
@@ -89,6 +90,7 @@ def on_each_rank(folder, schemas):
         pretend(folder, DIES[group.rank]._replace(cores=4)) as npu,
         mock.patch("ubep.cann._buffers.BACKEND", "ascend"),
         mock.patch.object(dist, "new_group", new_group),
+        mock.patch("ubep._bench.device.describe", lambda backend, _: describe(backend, torch.device("cpu"))),
     ):
         add_timing(npu)
         _library = plain_ops(group, Path(schemas).read_text())

@@ -92,7 +92,10 @@ def broken_on_rank_1(group, library):
     for name in _install.OPS:
         library.impl(name, stock(name), "CPU")
     fault = OSError("no kernels on this host") if group.rank == 1 else None
-    with mock.patch.object(_engines, "describe", side_effect=fault, wraps=_engines.describe) as describe:
+    with (
+        mock.patch.object(_buffers, "BACKEND", "cpu"),  # by name, as on an accelerator
+        mock.patch.object(_engines, "describe", side_effect=fault, wraps=_engines.describe) as describe,
+    ):
         yield calls
     assert describe.call_count == 1
 
