@@ -84,6 +84,14 @@ def ascend_sim_units() -> list[Unit]:
     return [Unit("ascend_c/kernels.asc", ("-Isim/aiv", "-x", "c++")), *model_units("sim/aiv")]
 
 
+def timed_units() -> list[Unit]:
+    """The same kernels and instructions as ascend-sim has, on cores with a clock."""
+    kernels, *model = ascend_sim_units()
+    shared = [unit for unit in model if unit.source.startswith("sim/") and "backend" not in unit.source]
+    own = [Unit(str(path), ("-Isim/aiv",)) for path in sorted(Path("sim/timed").glob("*.cpp"))]
+    return [kernels, *shared, *own]
+
+
 def ascend_library(optional: bool) -> Library:
     """The host's compiler takes the host code. bisheng takes the kernels, and links in their runtime."""
     remedy = "install the CANN toolkit, 8.5 or later, and source its set_env.sh"
@@ -227,6 +235,7 @@ LIBRARIES = {
     "fast": [Unit("cpu/fast/plan.cpp")],
     "cpu": cpu_units(),
     "ascend_sim": ascend_sim_units(),
+    "timed": timed_units(),
     "simt_sim": model_units("sim/simt"),
 }
 
@@ -329,6 +338,7 @@ class BuildLibraries(build_ext):
             folder = Path(self.get_ext_fullpath(extension.name)).parent
             shutil.copy("common/abi.h", folder)
             shutil.copy("cpu/fast/abi.h", folder / "fast_abi.h")
+            shutil.copy("sim/timed/abi.h", folder / "timed_abi.h")
 
     def build_extension(self, ext: Extension) -> None:
         name = ext.name.rpartition("libubep_")[2]

@@ -6,6 +6,7 @@
 
 #include "ascend_c/routing.h"
 #include "ascend_c/row_mover.h"
+#include "common/protocol.h"
 
 namespace ubep::ascend {
 
@@ -40,7 +41,7 @@ class Worker : public Routing, public RowMover {
                                      const Watch& watch) const {
     const bool trailers = cells.trailer.blocks != 0;
     const uint32_t sealed =
-        trailers && watch.markers ? poll_trailers(cells, list, count, watch.flag) : uint32_t(low_bits(count));
+        trailers && watch.flags ? poll_trailers(cells, list, count, watch.flag) : uint32_t(low_bits(count));
     const int pitch = whole_units(cells.trailer.bytes);
     for (uint32_t rest = trailers ? sealed : 0; rest != 0; rest &= rest - 1) {
       const int index = lowest_bit(rest);
@@ -108,5 +109,14 @@ class Worker : public Routing, public RowMover {
   const Words matches_;
   const Region trailers_;
 };
+
+// What one core does in one launch.
+template <class Policy>
+UBEP_FN void run_core(const Context& context, const Staging& staging, const ubep_call& call) {
+  AscendC::InitSocState();
+  Worker worker(context, staging);
+  run<Policy>(worker, context, call);
+  worker.finish();
+}
 
 }  // namespace ubep::ascend

@@ -34,14 +34,14 @@ class Batch {
 
   // Polls once. A bit for each cell whose row is complete, and now reads as it was sent.
   UBEP_FN uint32_t poll() {
-    const Watch watch{call_.number(), Policy::marker(call_.number()), !Policy::kBarriers};
+    const Watch watch{call_.number(), Policy::marker(call_.number()), !Policy::kBarriers, Policy::kMarkers};
     seen_ = call_.worker.poll_cells(cells_, list_, size_, watch);
     if constexpr (Policy::kBarriers) return kNone >> (32 - size_);
     uint32_t arrived = 0;
     for (uint32_t sealed = seen_.sealed; sealed != 0; sealed &= sealed - 1) {
       const int index = Worker::lowest_bit(sealed);
       const uint32_t seal = cells_.trailer.blocks == 0 ? 0 : trailer(index).get(kTrailerSeal);
-      if (!Policy::arrived(int(seen_.matches.get(index)), cells_.row, seal)) continue;
+      if (Policy::kMarkers && !Policy::arrived(int(seen_.matches.get(index)), cells_.row, seal)) continue;
       Policy::restore(call_.worker, cells_.row_at(cell(index)), cells_.row, seal);
       arrived |= 1u << index;
     }

@@ -11,6 +11,7 @@ namespace ubep {
 
 struct Policy {
   static constexpr bool kBarriers = false;
+  static constexpr bool kMarkers = true;
 
   template <class Worker>
   static UBEP_FN void restore(Worker&, Address, const Frame&, uint32_t) {}
@@ -78,6 +79,7 @@ struct Sp : Policy {
 // assumes nothing about how a link cuts up a write.
 struct Bsp : Policy {
   static constexpr bool kBarriers = true;
+  static constexpr bool kMarkers = false;
   static constexpr bool kRearms = false;
 
   static UBEP_FN uint64_t marker(uint64_t) { return 0; }

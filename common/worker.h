@@ -107,10 +107,11 @@ struct Stamp {
   uint64_t from, to;
 };
 
-// What poll_cells looks for. Without `markers` it only fetches the trailers.
+// What poll_cells looks for. Without `flags` it takes every trailer as sealed, and without `markers` it
+// counts no matches.
 struct Watch {
   uint64_t flag, marker;
-  bool markers;
+  bool flags, markers;
 };
 
 template <class Words>

@@ -59,7 +59,7 @@ class alignas(64) Worker : public Routing, public RowMover {
       const int cell = int(list.get(index));
       if (cells.trailer.blocks != 0) {
         // Rows mostly arrive in order, and a look at a later one would only take its line from the sender.
-        if (watch.markers && load_marker(cells.trailer_at(cell)) != watch.flag) break;
+        if (watch.flags && load_marker(cells.trailer_at(cell)) != watch.flag) break;
         const Words trailer = fetch(kListStage, cells.strip.from(cell), 1, cells.trailer).words;
         seen.trailers.row(index).fill(trailer, cells.trailer.words());
       }

@@ -46,7 +46,7 @@ class MoE(nn.Module):
         parts = rows[by_expert].split(arriving.sum(0).tolist())
         rows = torch.cat([expert(part) for expert, part in zip(self.experts, parts, strict=True)])
         rows = all_to_all(rows[by_expert.argsort()], sent, received, group)
-        return (rows[order.argsort()].view(len(x), TOP_K, HIDDEN) * weights[..., None]).sum(1)
+        return torch.sum(rows[order.argsort()].view(len(x), TOP_K, HIDDEN) * weights[..., None], 1)
 
 
 def main() -> None:

@@ -25,6 +25,10 @@ class Tensors {
   }
 
  private:
+  static uint64_t handle_bytes(uint64_t slots, uint64_t rows) {
+    return Handle{0, int(slots)}.origins(int(rows));
+  }
+
   void add_dispatch(const Context& context, const ubep_call& call, uint64_t num_local_experts) {
     const uint64_t row_bytes = context.layout.row_bytes, slots = call.num_tokens * context.plan.top_k;
     const bool is_plain = call.format == UBEP_PLAIN;
@@ -37,7 +41,7 @@ class Tensors {
     add({"counts", call.counts, num_local_experts * sizeof(int64_t)});
     add({"the counts by source", call.source_counts,
          num_local_experts * context.plan.num_ranks * kWordBytes});
-    add({"the handle", call.handle, ubep_handle_words(slots, call.num_rows) * kWordBytes});
+    add({"the handle", call.handle, handle_bytes(slots, call.num_rows)});
   }
 
   void add_combine(const Context& context, const ubep_call& call) {
@@ -45,10 +49,11 @@ class Tensors {
     const uint64_t token_bytes = call.num_tokens * row_bytes;
     const uint64_t float_bytes = call.num_tokens * context.plan.hidden * sizeof(float);
     // The handle says how many origins it has. That of a failed dispatch may say anything.
-    const uint64_t rows = std::min(call.num_rows, ubep_handle_rows(reinterpret_cast<uint32_t*>(call.handle)));
+    const uint64_t rows =
+        std::min<uint64_t>(call.num_rows, reinterpret_cast<uint32_t*>(call.handle)[kHandleRows]);
     add({"x", call.x, call.num_rows * row_bytes, false});
     add({"weights", call.weights, slots * sizeof(float), false});
-    add({"the handle", call.handle, ubep_handle_words(slots, rows) * kWordBytes, false});
+    add({"the handle", call.handle, handle_bytes(slots, rows), false});
     add({"the copy experts' rows", call.own_x, token_bytes, false});
     add({"the const experts' rows", call.const_rows, call.const_experts * float_bytes, false});
     add({"the addend", call.addend, token_bytes, false});

@@ -70,7 +70,7 @@ REMOVALS = {
     ),
     "a rank that runs ahead": Removal(
         "common/combine.h",
-        {"      if (call_.leads() && !await_headers(call_, expected, headers)) return false;\n    }": "    }"},
+        {"if (call_.leads() && !await_headers(call_, expected, headers)) return false;\n    }": "}"},
         "cpu", test_reuse.test_a_rank_that_waits_for_no_rows_cannot_run_ahead, {"protocol": "sp"},
     ),
     "two calls in one half of the window": Removal(
@@ -88,7 +88,7 @@ REMOVALS = {
         {"protocol": "tff"},
     ),
     "a failure that the peers never learn of": Removal(
-        "common/call.h", {"context.alarms(window(rank))": "context.alarms(context.window + 0 * window(rank))"},
+        "common/call.h", {"context.alarms(window(rank))": "context.alarms(context.window)"},
         "cpu", test_faults.test_a_failure_shows_in_the_results_when_no_python_runs_between_calls,
         {"protocol": "tff"},
     ),

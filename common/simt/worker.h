@@ -80,14 +80,14 @@ class Worker : public Routing<Gpu>, public RowMover<Gpu> {
   UBEP_FN Arrivals<Words> poll_cells(const Cells& cells, const Words& list, int count,
                                      const Watch& watch) const {
     const int lane = Gpu::lane(), words = cells.trailer.words();
-    const bool flags = watch.markers && cells.trailer.blocks != 0;
+    const bool flags = watch.flags && cells.trailer.blocks != 0;
     const uint32_t sealed = uint32_t(Gpu::ballot(
         lane < count &&
         (!flags || Gpu::template poll<uint64_t>(cells.trailer_at(int(list.get(lane)))) == watch.flag)));
     const Arrivals<Words> seen{sealed, warp_.from(staging_.matches), {warp_.from(staging_.trailers), words}};
     if (sealed == 0) return seen;
     if (watch.markers) count_matches(cells, list, count, seen, watch.marker);
-    if (watch.markers && !is_atomic(cells.trailer)) Gpu::fence();
+    if (watch.flags && !is_atomic(cells.trailer)) Gpu::fence();
     for (int word = lane; word < count * words; word += Gpu::kLanes) {
       if ((sealed >> word / words & 1) == 0) continue;
       const Words trailer{cells.trailer_at(int(list.get(word / words))) + kChunkBytes};

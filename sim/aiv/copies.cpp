@@ -49,6 +49,7 @@ void move_granules(Core& core, const Place& to, const Place& from, const Bursts&
     return core.load(source, destination);
   }
   if (source.overlaps(destination)) core.fail("has a source and a destination that overlap");
+  core.work(Work::kCopiedBytes, source.bytes, source.count);
   for (uint64_t run = 0; run < bursts.count; ++run) {
     const uint8_t* bytes = core.read(source.at(run), source.bytes);
     std::memcpy(core.write(destination.at(run), source.bytes), bytes, source.bytes);

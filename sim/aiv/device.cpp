@@ -1,6 +1,6 @@
 #include "sim/aiv/device.h"
 
-#include "sim/aiv/core.h"
+#include "sim/aiv/strict_core.h"
 
 namespace ubep::sim::aiv {
 
@@ -42,7 +42,7 @@ class Device::State final : public Workers {
 
   const Device& device_;
   Sites sites_;
-  std::deque<Core> cores_;
+  std::deque<StrictCore> cores_;
   int blocks_ = 0;
   const std::function<void()>* kernel_ = nullptr;
 };

@@ -4,7 +4,7 @@
 //   die.memory().add({"x", address, bytes});
 //   die.run(48, [&] { kernel(arguments); });
 //
-// The model is every .cpp file under sim/ but aiv/backend.cpp. Kernels are compiled with -Isim/aiv.
+// The model is every .cpp file in sim/ and sim/aiv/ but backend.cpp. Kernels are compiled with -Isim/aiv.
 #pragma once
 
 #include <functional>

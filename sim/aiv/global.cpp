@@ -2,22 +2,22 @@
 //
 // A store counts as complete only once it has landed, but the core does not stop for that. Instead, a store
 // that is ordered after it lands later, and a load that is ordered after it waits: nothing else could tell.
-#include "sim/aiv/core.h"
+#include "sim/aiv/strict_core.h"
 
 namespace ubep::sim::aiv {
 
-void Core::Accesses::add(const Access& access) {
+void StrictCore::Accesses::add(const Access& access) {
   order_.push_back(by_address_.emplace(access.span.first, access));
   widest_ = std::max(widest_, access.span.end() - access.span.first);
 }
 
-void Core::Accesses::drop_oldest() {
+void StrictCore::Accesses::drop_oldest() {
   by_address_.erase(order_.front());
   order_.pop_front();
   if (order_.empty()) widest_ = 0;
 }
 
-const Core::Access* Core::Accesses::overlapping(const Span& span) const {
+const StrictCore::Access* StrictCore::Accesses::overlapping(const Span& span) const {
   auto entry = by_address_.upper_bound(span.first - std::min(span.first, widest_));
   for (; entry != by_address_.end() && entry->first < span.end(); ++entry) {
     if (entry->second.span.overlaps(span)) return &entry->second;
@@ -25,14 +25,14 @@ const Core::Access* Core::Accesses::overlapping(const Span& span) const {
   return nullptr;
 }
 
-void Core::forget_ordered_accesses() {
+void StrictCore::forget_ordered_accesses() {
   for (Accesses* accesses : {&loads_, &stores_}) {
     while (accesses->oldest() && pipes_.will_precede(accesses->oldest()->stamp, kMte3))
       accesses->drop_oldest();
   }
 }
 
-Tick Core::earlier_stores_landed() {
+Tick StrictCore::earlier_stores_landed() {
   auto& [ahead, behind] = landings_[current_.pipe() - kMte2];
   for (; !ahead.empty() && pipes_.precedes(ahead.front().first, current_.pipe()); ahead.pop_front()) {
     behind = std::max(behind, ahead.front().second);
@@ -40,14 +40,14 @@ Tick Core::earlier_stores_landed() {
   return behind;
 }
 
-const Region& Core::find_region(const Span& span, bool writes) const {
+const Region& StrictCore::find_region(const Span& span, bool writes) const {
   const uint64_t bytes = span.end() - span.first;
   const Region* region = world_.memory.find(span.first, bytes, writes);
   if (!region) fail((writes ? "writes " : "reads ") + world_.memory.refusal(span.first, bytes));
   return *region;
 }
 
-void Core::load(const Span& global, const Span& local) {
+void StrictCore::load(const Span& global, const Span& local) {
   const Region& region = find_region(global, false);
   forget_ordered_accesses();
   if (region.writable) loads_.add({current_, global});
@@ -58,7 +58,7 @@ void Core::load(const Span& global, const Span& local) {
   world_.read(region, global, to);
 }
 
-void Core::store(const Span& global, const Span& local) {
+void StrictCore::store(const Span& global, const Span& local) {
   const Region& region = find_region(global, true);
   forget_ordered_accesses();
   for (const Accesses* accesses : {&loads_, &stores_}) {
@@ -76,13 +76,13 @@ void Core::store(const Span& global, const Span& local) {
   for (Landings& landings : landings_) landings.ahead.emplace_back(current_, landed);
 }
 
-std::string Core::describe_wait() const {
+std::string StrictCore::describe_wait() const {
   constexpr size_t kMostShown = 4;
-  const std::string name = "core " + std::to_string(index_);
+  const std::string name = "core " + std::to_string(index());
   if (has_ended_) return name + " has ended";
   std::map<std::pair<uint64_t, uint32_t>, int> repeats;
-  for (uint64_t index = 0; index < std::min<uint64_t>(num_loads_, last_loads_.size()); ++index) {
-    ++repeats[{last_loads_[index].span.first, last_loads_[index].stamp.site()}];
+  for (uint64_t load = 0; load < std::min<uint64_t>(num_loads_, last_loads_.size()); ++load) {
+    ++repeats[{last_loads_[load].span.first, last_loads_[load].stamp.site()}];
   }
   // The most frequent first: a wait looks at its alarms only now and then.
   std::multimap<int, std::string, std::greater<>> polls;

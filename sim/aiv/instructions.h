@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <new>
+#include <type_traits>
 
 #include "sim/where.h"
 
@@ -38,6 +40,27 @@ struct Place {
   View view;  // in global memory only `first` and `type` count
 };
 
+// A call for V, MTE2 or MTE3 with a copy of its arguments, so that a core can carry it out later.
+class Instruction {
+ public:
+  Instruction() = default;
+
+  template <class Effect>
+  Instruction(const Effect& effect) : run_([](const void* kept) { (*static_cast<const Effect*>(kept))(); }) {
+    static_assert(sizeof effect <= sizeof kept_ && std::is_trivially_copyable_v<Effect>);
+    new (kept_) Effect(effect);
+  }
+
+  void operator()() const { run_(kept_); }
+
+ private:
+  void (*run_)(const void*);
+  alignas(8) char kept_[96];
+};
+
+void submit(Pipe pipe, const Instruction& instruction);
+// S computes something in its registers.
+void step();
 void init_state(Where where);
 int64_t block_index();
 int64_t system_cycle();

@@ -57,6 +57,10 @@ struct Inside {
   static Place place(const Tensor& tensor) {
     return {Tensor::kIsGlobal, tensor.view()};
   }
+  template <class To, class From>
+  static Pipe pipe(const To&, const From&) {
+    return To::kIsGlobal ? kMte3 : From::kIsGlobal ? kMte2 : kV;
+  }
 };
 
 constexpr int event(Pipe from, Pipe to) { return from * kNumPipes + to; }
@@ -181,12 +185,14 @@ inline int64_t GetSystemCycle() { return model::system_cycle(); }
 template <int kBit>
 int64_t ScalarGetSFFValue(uint64_t word) {
   static_assert(kBit == 1, "the model looks for set bits only");
+  model::step();
   return word == 0 ? -1 : __builtin_ctzll(word);
 }
 
 template <int kBit>
 int64_t ScalarGetCountOfValue(uint64_t word) {
   static_assert(kBit == 1, "the model counts set bits only");
+  model::step();
   return __builtin_popcountll(word);
 }
 
@@ -208,15 +214,19 @@ void PipeBarrier(UBEP_WHERE) {
   model::pipe_barrier(model::Pipe(kPipe), where);
 }
 
-#define UBEP_DATA_COPY(To, From)                                                                       \
-  template <class T>                                                                                   \
-  void DataCopy(const To<T>& to, const From<T>& from, uint32_t count, UBEP_WHERE) {                    \
-    model::copy_elements(model::Inside::place(to), model::Inside::place(from), count, where);          \
-  }                                                                                                    \
-  template <class T>                                                                                   \
-  void DataCopy(const To<T>& to, const From<T>& from, const DataCopyParams& shape, UBEP_WHERE) {       \
-    model::copy_granules(model::Inside::place(to), model::Inside::place(from),                         \
-                         {shape.blockCount, shape.blockLen, shape.srcStride, shape.dstStride}, where); \
+#define UBEP_DATA_COPY(To, From)                                                                         \
+  template <class T>                                                                                     \
+  void DataCopy(const To<T>& to, const From<T>& from, uint32_t count, UBEP_WHERE) {                      \
+    model::submit(model::Inside::pipe(to, from), [=] {                                                   \
+      model::copy_elements(model::Inside::place(to), model::Inside::place(from), count, where);          \
+    });                                                                                                  \
+  }                                                                                                      \
+  template <class T>                                                                                     \
+  void DataCopy(const To<T>& to, const From<T>& from, const DataCopyParams& shape, UBEP_WHERE) {         \
+    model::submit(model::Inside::pipe(to, from), [=] {                                                   \
+      model::copy_granules(model::Inside::place(to), model::Inside::place(from),                         \
+                           {shape.blockCount, shape.blockLen, shape.srcStride, shape.dstStride}, where); \
+    });                                                                                                  \
   }
 UBEP_DATA_COPY(LocalTensor, GlobalTensor)
 UBEP_DATA_COPY(GlobalTensor, LocalTensor)
@@ -226,31 +236,37 @@ UBEP_DATA_COPY(LocalTensor, LocalTensor)
 template <class T>
 void DataCopyPad(const GlobalTensor<T>& to, const LocalTensor<T>& from, const DataCopyExtParams& shape,
                  UBEP_WHERE) {
-  model::copy_bytes(model::Inside::place(to), model::Inside::place(from),
-                    {shape.blockCount, shape.blockLen, shape.srcStride, shape.dstStride, shape.rsv}, {},
-                    where);
+  model::submit(model::Inside::pipe(to, from), [=] {
+    model::copy_bytes(model::Inside::place(to), model::Inside::place(from),
+                      {shape.blockCount, shape.blockLen, shape.srcStride, shape.dstStride, shape.rsv}, {},
+                      where);
+  });
 }
 
 template <class T>
 void DataCopyPad(const LocalTensor<T>& to, const GlobalTensor<T>& from, const DataCopyExtParams& shape,
                  const DataCopyPadExtParams<T>& pad, UBEP_WHERE) {
-  model::copy_bytes(model::Inside::place(to), model::Inside::place(from),
-                    {shape.blockCount, shape.blockLen, shape.srcStride, shape.dstStride, shape.rsv},
-                    {pad.isPad, pad.leftPadding, pad.rightPadding, &pad.paddingValue}, where);
+  model::submit(model::Inside::pipe(to, from), [=] {
+    model::copy_bytes(model::Inside::place(to), model::Inside::place(from),
+                      {shape.blockCount, shape.blockLen, shape.srcStride, shape.dstStride, shape.rsv},
+                      {pad.isPad, pad.leftPadding, pad.rightPadding, &pad.paddingValue}, where);
+  });
 }
 
 template <class T>
 void Duplicate(const LocalTensor<T>& to, const T& value, const int32_t& count, UBEP_WHERE) {
-  model::duplicate(model::Inside::view(to), &value, count, where);
+  model::submit(model::kV, [=] { model::duplicate(model::Inside::view(to), &value, count, where); });
 }
 
 #define UBEP_WITH_TENSOR(Name)                                                          \
   template <class T>                                                                    \
   void Name(const LocalTensor<T>& to, const LocalTensor<T>& a, const LocalTensor<T>& b, \
             const int32_t& count, UBEP_WHERE) {                                         \
-    const model::View second = model::Inside::view(b);                                  \
-    model::arithmetic(model::Arithmetic::k##Name, model::Inside::view(to),              \
-                      {model::Inside::view(a), &second, nullptr}, count, where);        \
+    model::submit(model::kV, [=] {                                                      \
+      const model::View second = model::Inside::view(b);                                \
+      model::arithmetic(model::Arithmetic::k##Name, model::Inside::view(to),            \
+                        {model::Inside::view(a), &second, nullptr}, count, where);      \
+    });                                                                                 \
   }
 UBEP_WITH_TENSOR(Add)
 UBEP_WITH_TENSOR(Mul)
@@ -261,8 +277,10 @@ UBEP_WITH_TENSOR(Max)
   template <class T>                                                                                  \
   void Name(const LocalTensor<T>& to, const LocalTensor<T>& a, const T& scalar, const int32_t& count, \
             UBEP_WHERE) {                                                                             \
-    model::arithmetic(model::Arithmetic::k##Name, model::Inside::view(to),                            \
-                      {model::Inside::view(a), nullptr, &scalar}, count, where);                      \
+    model::submit(model::kV, [=] {                                                                    \
+      model::arithmetic(model::Arithmetic::k##Name, model::Inside::view(to),                          \
+                        {model::Inside::view(a), nullptr, &scalar}, count, where);                    \
+    });                                                                                               \
   }
 UBEP_WITH_SCALAR(Adds)
 UBEP_WITH_SCALAR(Muls)
@@ -271,28 +289,36 @@ UBEP_WITH_SCALAR(Mins)
 
 template <class T>
 void Abs(const LocalTensor<T>& to, const LocalTensor<T>& from, const int32_t& count, UBEP_WHERE) {
-  model::arithmetic(model::Arithmetic::kAbs, model::Inside::view(to),
-                    {model::Inside::view(from), nullptr, nullptr}, count, where);
+  model::submit(model::kV, [=] {
+    model::arithmetic(model::Arithmetic::kAbs, model::Inside::view(to),
+                      {model::Inside::view(from), nullptr, nullptr}, count, where);
+  });
 }
 
 template <class T, class U>
 void Cast(const LocalTensor<T>& to, const LocalTensor<U>& from, const RoundMode& mode, uint32_t count,
           UBEP_WHERE) {
   static_assert(model::has_cast(model::type_of<T>(), model::type_of<U>()), "no Cast between these types");
-  model::cast(model::Inside::view(to), model::Inside::view(from), mode, count, where);
+  model::submit(model::kV,
+                [=] { model::cast(model::Inside::view(to), model::Inside::view(from), mode, count, where); });
 }
 
 template <class T>
 void CompareScalar(const LocalTensor<uint8_t>& to, const LocalTensor<T>& from, const T scalar, CMPMODE mode,
                    uint32_t count, UBEP_WHERE) {
-  model::compare(model::Inside::view(to), {model::Inside::view(from), nullptr, &scalar}, mode, count, where);
+  model::submit(model::kV, [=] {
+    model::compare(model::Inside::view(to), {model::Inside::view(from), nullptr, &scalar}, mode, count,
+                   where);
+  });
 }
 
 template <class T>
 void Gather(const LocalTensor<T>& to, const LocalTensor<T>& from, const LocalTensor<uint32_t>& offsets,
             uint32_t base, uint32_t count, UBEP_WHERE) {
-  model::gather(model::Inside::view(to), model::Inside::view(from), model::Inside::view(offsets), base, count,
-                where);
+  model::submit(model::kV, [=] {
+    model::gather(model::Inside::view(to), model::Inside::view(from), model::Inside::view(offsets), base,
+                  count, where);
+  });
 }
 
 #undef UBEP_WHERE

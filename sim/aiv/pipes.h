@@ -6,12 +6,9 @@
 #include <algorithm>
 #include <array>
 
-#include "sim/aiv/instructions.h"
-#include "sim/sites.h"
+#include "sim/aiv/core.h"
 
 namespace ubep::sim::aiv {
-
-constexpr int kNumEventIds = 6;
 
 // An instruction: its number on its pipe, from 1, the pipe and its site. 0 precedes everything.
 struct Stamp {

@@ -20,7 +20,9 @@ Core& issue_scalar(const char* call, const View& element, Where where) {
 
 void init_state(Where where) { Core::running().init_state(where); }
 int64_t block_index() { return Core::running().index(); }
-int64_t system_cycle() { return Core::running().world().clock_ns() / kCycleNs; }
+int64_t system_cycle() { return Core::running().clock_ns() / kCycleNs; }
+void step() { Core::running().step(); }
+void submit(Pipe pipe, const Instruction& instruction) { Core::running().submit(pipe, instruction); }
 void set_flag(Pipe from, Pipe to, int32_t id, Where where) { Core::running().set_flag(from, to, id, where); }
 void wait_flag(Pipe from, Pipe to, int32_t id, Where where) {
   Core::running().wait_flag(from, to, id, where);

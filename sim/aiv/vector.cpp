@@ -127,6 +127,7 @@ void gather(const View& to, const View& from, const View& offsets, uint32_t base
   call.core.check_operand(from, 0);
   const uint8_t* table = call.source(offsets, count * sizeof(uint32_t), false);
   uint8_t* out = call.destination();
+  call.core.work(Work::kGatheredElements, count, 1);
   for (uint64_t index = 0; index < count; ++index) {
     const uint64_t offset = uint64_t(base) + element<uint32_t>(table, index), first = from.first + offset;
     if (offset % size != 0 || base % size != 0 || first + size > from.end) {

@@ -34,6 +34,7 @@ class VectorCall {
   // With `in_place` the source may start where the destination does. It may overlap it in no other way.
   const uint8_t* source(const View& from, uint64_t bytes, bool in_place) const {
     core.check_operand(from, bytes);
+    widest_ = std::max(widest_, bytes);
     if (!in_place || from.first != to_.first) keep_apart(from.first, bytes);
     return core.read(from.first, bytes);
   }
@@ -44,7 +45,10 @@ class VectorCall {
               std::to_string(to_.first));
   }
 
-  uint8_t* destination() const { return core.write(to_.first, bytes_); }
+  uint8_t* destination() const {
+    core.work(Work::kVectorBytes, std::max(widest_, bytes_), 1);
+    return core.write(to_.first, bytes_);
+  }
 
   void require_type(bool is_allowed, Type type, const char* allowed) const {
     if (!is_allowed) core.fail("does not take " + name_of(type) + "; use " + allowed);
@@ -53,6 +57,7 @@ class VectorCall {
  private:
   const View to_;
   const uint64_t bytes_;
+  mutable uint64_t widest_ = 0;  // of the sources
 };
 
 }  // namespace ubep::sim::aiv

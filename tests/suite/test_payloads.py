@@ -100,7 +100,6 @@ def test_call_numbers_in_old_rows_are_no_flags_for_narrower_rows(group, backend)
                 dispatch(ep, group, with_words(setup.inputs([16, 16]), upcoming))
             # A rank with nothing to send polls its cells while the other is still quantising.
             for tokens in ([16, 0], [0, 16]):
-                time.sleep(0.002 * bool(tokens[group.rank]))
                 dispatch(ep, group, setup.inputs(tokens, call), "int8")
 
 

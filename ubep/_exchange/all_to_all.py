@@ -146,6 +146,7 @@ def all_to_all_single(
     if route == "direct":
         return plain()  # type: ignore[no-any-return]
     if (state := _exchanges.get(process_group)) is None:
+        assert process_group is not None
         timeout = process_group._get_backend(input.device).options._timeout
         state = _exchanges[process_group] = _Exchanges(init(process_group), timeout)
     servers = topology or state.topology

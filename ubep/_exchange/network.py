@@ -102,7 +102,7 @@ def connect(group: Group, device: torch.device) -> Any:
     # These connect at their first call, which cannot be interrupted, so wait for late ranks here.
     name = group.all_gather(f"ubep-{uuid.uuid4().hex}")[0]
     if library == "nccl":
-        return dist.ProcessGroupNCCL(store, group.rank, group.size, limit)  # type: ignore[call-overload]
+        return dist.ProcessGroupNCCL(store, group.rank, group.size, limit)  # type: ignore[arg-type]
     # As torch makes the process groups of a library that another package registers, such as HCCL.
     plug_in = dist.Backend._plugins[library.upper()]
     if not plug_in.extended_api:

@@ -51,7 +51,7 @@ class Peers:
 
     def __init__(self, group: Group, timeout: float) -> None:
         _free_departed()
-        self.gloo = connect_gloo(group, timeout)
+        self.gloo: Any = connect_gloo(group, timeout)
         self._rank, self._size, self._timeout = group.rank, group.size, timeout
         self.processes = group._channel.processes
         self._others = [peer for peer in range(group.size) if peer != group.rank]

@@ -14,13 +14,14 @@ from ubep.scheduler._plan import Plan
 FOLDER = Path(__file__).parent
 
 
-def _declarations() -> str:
-    header = (FOLDER / "abi.h").read_text()
+def declarations(name: str) -> str:
+    """A C header that the build has copied here, as cffi takes it."""
+    header = (FOLDER / name).read_text()
     return re.sub(r"#ifdef __cplusplus.*?#endif|#[^\n]*", "", header, flags=re.DOTALL)
 
 
 ffi: Any = cffi.FFI()
-ffi.cdef(_declarations())
+ffi.cdef(declarations("abi.h"))
 # The enums need no library.
 constants: Any = ffi.dlopen(None)
 

@@ -32,6 +32,7 @@ class Choices:
     mapper: str
     workers: int
     timeout: float
+    roles: Roles | None = None  # None takes the cost model's
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ def make_plan(rank: int, topology: Topology, shapes: Shapes, profile: Profile, c
         row_bytes = shapes.hidden * shapes.dtype.itemsize
         load = Load(shapes.num_experts, shapes.max_tokens * shapes.top_k, row_bytes)
         block_bytes, roles = profile.atomic_bytes, split_roles(workers, size, load, profile.costs)
+    roles = choices.roles or roles
     mapping = map_destinations(choices.mapper, topology, rank, workers - roles.first_sender)
     return Plan(
         rank=rank,
