@@ -36,19 +36,19 @@ class Arithmetic {
     return largest;
   }
 
-  // Uses up the values. The result is filled up to a whole unit with zeros.
-  UBEP_FN Region to_int8(float factor, int count) const {
-    const bool zeros = factor == 0.0f;
-    if (!zeros) {
-      vector::scale(values_, values_, factor, count);
-      // There is no cast from float to int8, and rounding on the way to half would round twice.
-      vector::cast<float, float>(values_, values_, vector::RoundMode::CAST_RINT, count);
-      vector::cast<half, float>(other_, values_, vector::RoundMode::CAST_NONE, count);
-    }
-    vector::fill<int32_t>(values_, 0, whole_units(count) / kWordBytes);
-    if (!zeros) vector::cast<int8_t, half>(values_, other_, vector::RoundMode::CAST_NONE, count);
-    return values_;
+  // Uses up the values, whose place `to` may be. The result is filled up to a whole unit with zeros.
+  UBEP_FN void to_int8(Region to, float factor, int count) const {
+    if (factor == 0.0f) return vector::fill<int32_t>(to, 0, whole_units(count) / kWordBytes);
+    vector::scale(values_, values_, factor, count);
+    // There is no cast from float to int8, and rounding on the way to half would round twice.
+    vector::cast<float, float>(values_, values_, vector::RoundMode::CAST_RINT, count);
+    vector::cast<half, float>(other_, values_, vector::RoundMode::CAST_NONE, count);
+    const int whole = count / kUnitBytes * kUnitBytes;
+    if (whole < count) vector::fill<int32_t>(to.from(whole), 0, kUnitBytes / kWordBytes);
+    vector::cast<int8_t, half>(to, other_, vector::RoundMode::CAST_NONE, count);
   }
+
+  UBEP_FN Region values() const { return values_; }
 
   UBEP_FN void clear_sum(int count) const {
     vector::fill(other_, 0.0f, whole_units(count * kWordBytes) / kWordBytes);

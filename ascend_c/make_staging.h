@@ -16,10 +16,10 @@ namespace detail {
 
 constexpr int kMaxTileSlots = 2048;
 constexpr int kResultsAtOnce = 8;  // of compares over that many slots
-// A full ring stalls the core until its writes have landed, which this makes once in 24 messages.
-constexpr int kRingBytes = 24 * kBlockBytes;
+// Of the ring of drafts. It takes more messages than a core sends in the time that one needs to land.
+constexpr int kRingPartBytes = 12 * kBlockBytes;
 
-inline Staging draw(const Context& context, int tile_elements, uint32_t& used) {
+inline Staging draw(const Context& context, int tile_elements, int num_outputs, uint32_t& used) {
   const ubep_plan& plan = context.plan;
   const Layout& layout = context.layout;
   used = 0;
@@ -32,21 +32,23 @@ inline Staging draw(const Context& context, int tile_elements, uint32_t& used) {
 
   Staging staging{};
   staging.tile_elements = tile_elements;
+  staging.num_outputs = num_outputs;
   staging.tile_tokens =
       std::min(round_up(plan.max_tokens, kRepeat), kMaxTileSlots / plan.top_k / kRepeat * kRepeat);
   const int tile_bytes = tile_elements * (layout.row_bytes / plan.hidden);
   const int tile_blocks = ceil_div(tile_bytes, kBlockBytes - layout.rows[UBEP_PLAIN].flag_bytes);
   const int slot_bytes = staging.tile_tokens * plan.top_k * kWordBytes;
 
-  staging.drafts =
-      take(std::max(kRingBytes, round_up(kUnitBytes + units(largest_draft(context)), kBlockBytes)));
-  staging.outputs = take(2 * tile_blocks * kBlockBytes);
+  staging.drafts = take(
+      std::max(2 * kRingPartBytes, round_up(kUnitBytes + units(largest_draft(context)), 2 * kBlockBytes)));
+  staging.outputs = take(num_outputs * round_up(tile_blocks, 2) * kBlockBytes);
   staging.markers = take(kMaxMarkers * kUnitBytes);
   staging.stamps = take(tile_blocks * kUnitBytes);
   staging.zeroed = {0, used};
 
   staging.inputs = take(2 * tile_bytes);
-  staging.work = take(std::max(2 * tile_elements * kWordBytes, kRoutingArrays * slot_bytes));
+  staging.work = take(std::max(
+      {2 * tile_elements * kWordBytes, kRoutingArrays * slot_bytes, kScanArrays * kScanWords * kWordBytes}));
   staging.marker_bits = take(2 * kMaxMarkers);
   staging.matches = take(kMaxBatch * kWordBytes);
   staging.trailers = take(kMaxBatch * units(layout.trailer.words()));
@@ -56,7 +58,7 @@ inline Staging draw(const Context& context, int tile_elements, uint32_t& used) {
   staging.routing_bits = take(kResultsAtOnce * kMaxTileSlots / 8);
   staging.bitmap = take(round_up(plan.max_tokens, kRepeat) / 8);
   staging.counts = take(plan.max_local_experts * kWordBytes);
-  staging.scratch = take(kScratchWords * kWordBytes);
+  staging.scratch = take((kScratchWords + (kMostLists - 1) * kMaxBatch) * kWordBytes);
   for (Stage stage : {kCallStage, kAlarmStage, kOddAlarmStage})
     staging.stages[stage] = take(units(kFaultWords));
   for (Stage stage : {kListStage, kPlaceStage, kWeightStage}) staging.stages[stage] = take(units(kListWords));
@@ -75,8 +77,10 @@ inline Staging make_staging(const Context& context) {
   const int step = kBlockBytes - context.layout.rows[UBEP_PLAIN].flag_bytes;
   uint32_t used = 0;
   for (int elements = round_up(plan.hidden, step); elements > 0; elements -= step) {
-    const Staging staging = detail::draw(context, elements, used);
-    if (used <= kUsableBytes) return staging;
+    for (int num_outputs : {kMostOutputs, 2}) {
+      const Staging staging = detail::draw(context, elements, num_outputs, used);
+      if (used <= kUsableBytes) return staging;
+    }
   }
   throw std::runtime_error(std::to_string(plan.num_ranks) + " ranks, " + std::to_string(plan.num_experts) +
                            " experts and max_tokens=" + std::to_string(plan.max_tokens) + " need " +

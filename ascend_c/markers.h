@@ -30,6 +30,15 @@ class Markers {
 
   UBEP_FN bool equal(int marker) const { return (group(marker / kGroup) >> (marker % kGroup * 8) & 1) != 0; }
 
+  // A bit for each of the first `count`, which is at most 32.
+  UBEP_FN uint32_t bits_of_equal(int count) const {
+    uint64_t bits = 0;
+    // The product has the low bit of byte i at bit 56 + i.
+    for (int done = 0; done < count; done += kGroup)
+      bits |= group(done / kGroup) * 0x0102040810204080ull >> 56 << done;
+    return uint32_t(bits & low_bits(count));
+  }
+
   // `first` is a multiple of kGroup.
   UBEP_FN int count_equal(int first, int count) const {
     int total = 0;

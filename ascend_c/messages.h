@@ -11,7 +11,10 @@ class Messages {
       : staging_(staging), atomic_blocks_(context.plan.atomic_blocks != 0) {
     vector::fill<int32_t>(staging.zeroed, 0, int(staging.zeroed.bytes) / kWordBytes);
     UBEP_SYNC(V_S);
+    AscendC::SetFlag<AscendC::HardEvent::MTE3_S>(2);
   }
+
+  UBEP_FN void finish() const { AscendC::WaitFlag<AscendC::HardEvent::MTE3_S>(2 - part_); }
 
   UBEP_FN Words scratch() const { return {staging_.scratch, 0}; }
 
@@ -35,12 +38,20 @@ class Messages {
   // A draft starts with a unit for its flag and takes whole blocks, so that it can leave as it lies.
   UBEP_FN Words draft(int words) {
     const uint32_t bytes = uint32_t(round_up(kUnitBytes + words * kWordBytes, kBlockBytes));
-    if (ring_used_ + bytes > staging_.drafts.bytes) {
-      UBEP_SYNC(MTE3_S);  // the ring's earlier drafts have left
-      ring_used_ = 0;
+    const uint32_t part_bytes = staging_.drafts.bytes / 2;
+    const bool takes_ring = bytes > part_bytes;
+    if (takes_ring || part_used_ > part_bytes) {
+      UBEP_SYNC(MTE3_S);  // this draft or the last is too large for a part
+      part_used_ = 0;
+    } else if (part_used_ + bytes > part_bytes) {
+      // Event 1 + i says that the drafts in part i of the ring have left.
+      AscendC::SetFlag<AscendC::HardEvent::MTE3_S>(1 + part_);
+      part_ ^= 1;
+      AscendC::WaitFlag<AscendC::HardEvent::MTE3_S>(1 + part_);
+      part_used_ = 0;
     }
-    draft_ = {staging_.drafts.address + ring_used_, bytes};
-    ring_used_ += bytes;
+    draft_ = {staging_.drafts.part(takes_ring ? 0 : part_, int(part_bytes)).address + part_used_, bytes};
+    part_used_ += bytes;
     flagged_ = false;
     return {draft_.from(kUnitBytes), 0};
   }
@@ -55,11 +66,11 @@ class Messages {
     if (!flagged_) set_pair(Words{draft_, 0}, 0, flag);
     flagged_ = true;
     UBEP_SYNC(S_MTE3);
-    if (frame.bytes == 0 || (atomic_blocks_ && kUnitBytes + frame.bytes <= kBlockBytes)) {
-      return store_blocks(address, draft_, 1);
+    if (frame.bytes > 0) {
+      if (atomic_blocks_ && kUnitBytes + frame.bytes <= kBlockBytes) return store_blocks(address, draft_, 1);
+      store(address + kUnitBytes, draft_.from(kUnitBytes), frame.bytes);
+      AscendC::PipeBarrier<PIPE_MTE3>();  // the words have landed before the flag leaves
     }
-    store(address + kUnitBytes, draft_.from(kUnitBytes), frame.bytes);
-    AscendC::PipeBarrier<PIPE_MTE3>();  // the words have landed before the flag leaves
     store(address, draft_, kUnitBytes);
   }
 
@@ -70,7 +81,8 @@ class Messages {
   const Staging& staging_;
   const bool atomic_blocks_;
   Region draft_{0, 0};
-  uint32_t ring_used_ = 0;
+  int part_ = 0;
+  uint32_t part_used_ = 0;
   bool flagged_ = false;
 };
 

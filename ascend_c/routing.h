@@ -17,8 +17,7 @@ class Routing {
   UBEP_FN int load_routing(const ubep_call& call, Address keep) {
     call_ = &call;
     num_tokens_ = int(call.num_tokens);
-    for (int index = 0; index < kRepeat; ++index)
-      view<float>(staging_.ramp).SetValue(uint32_t(index), float(index));
+    make_ramp();
     for (int first = 0; first < num_tokens_; first += staging_.tile_tokens) {
       const int bad = load_tile(first);
       if (bad >= 0) return first * plan_.top_k + bad;
@@ -29,17 +28,26 @@ class Routing {
     return -1;
   }
 
-  UBEP_FN Three count_below(const Three& pivots) {
-    Three counts{0, 0, 0};
+  // The last tile's bits are counted only if they are asked for.
+  struct Counts {
+    const Routing& routing;
+    Three earlier;
+
+    UBEP_FN int operator[](int pivot) const {
+      return earlier[pivot] + routing.count(pivot, routing.padded());
+    }
+  };
+
+  UBEP_FN Counts count_below(const Three& pivots) {
+    Counts counts{*this, {0, 0, 0}};
     for (int first = 0; first < num_tokens_; first += staging_.tile_tokens) {
+      if (first > 0) counts.earlier = {counts[0], counts[1], counts[2]};
       visit(first);
       UBEP_SYNC(S_V);  // the scalar unit has read the last result
       for (int pivot = 0; pivot < 3; ++pivot) {
         vector::compare(result(pivot), staging_.keys, vector::CMPMODE::LT, float(pivots[pivot]), padded());
       }
       UBEP_SYNC(V_S);
-      counts = {counts.first + count(0, padded()), counts.second + count(1, padded()),
-                counts.third + count(2, padded())};
     }
     return counts;
   }
@@ -89,11 +97,6 @@ class Routing {
     return {staging_.experts, (token - first_token_) * plan_.top_k};
   }
 
-  // Only the leader does this, while the others are still sending.
-  static UBEP_FN uint64_t prefix_sum(const Table<Words>& table, Shape shape, const Words& out) {
-    return serial_prefix_sum(table, shape, out);
-  }
-
  private:
   UBEP_FN int padded() const { return pitch_ * plan_.top_k; }
   UBEP_FN Region array(int index) const {
@@ -111,6 +114,14 @@ class Routing {
     return total;
   }
 
+  UBEP_FN void make_ramp() const {
+    const Region ramp = staging_.ramp;
+    int done = 0;
+    for (; done < kUnitBytes / kWordBytes; ++done) view<float>(ramp).SetValue(uint32_t(done), float(done));
+    UBEP_SYNC(S_V);
+    for (; done < kRepeat; done *= 2) vector::shift(ramp.from(done * kWordBytes), ramp, float(done), done);
+  }
+
   UBEP_FN void visit(int first) {
     if (first != first_token_) load_tile(first);
   }
@@ -124,7 +135,7 @@ class Routing {
     const int id_bytes = int(call_->id_bytes), mask_width = int(call_->mask_width);
     const Region ids = array(0), narrow_ids = array(2), mask = array(4);
 
-    UBEP_SYNC(S_V);     // the scalar unit has written the ramp, and read the last tile
+    UBEP_SYNC(S_V);     // the scalar unit has read the last tile
     UBEP_SYNC(V_MTE2);  // the work area is free
     load(id_bytes == 8 ? ids : narrow_ids, Strip{call_->expert_ids, call_->id_bytes}.at(first * plan_.top_k),
          slots_ * id_bytes);

@@ -11,16 +11,17 @@ namespace ubep::ascend {
 
 class RowMover : public Messages {
  public:
-  UBEP_FN RowMover(const Context& context, const Staging& staging)
+  UBEP_FN RowMover(const Context& context, const Staging& staging, const ubep_call& call)
       : Messages(context, staging),
         markers_(staging),
-        tiles_(staging),
+        tiles_(staging, call.format == UBEP_INT8),
         arithmetic_(staging),
         stamps_(staging.stamps),
         hidden_(context.plan.hidden),
         dtype_(context.plan.dtype),
         element_bytes_(bytes_of(dtype_)),
-        tile_elements_(staging.tile_elements) {}
+        tile_elements_(staging.tile_elements),
+        tile_bytes_(call.format == UBEP_INT8 ? tile_elements_ : tile_elements_ * element_bytes_) {}
 
   UBEP_FN uint32_t load_token(Address address, int format) {
     const bool quantize = format == UBEP_INT8;
@@ -37,13 +38,20 @@ class RowMover : public Messages {
     return scale.scale;
   }
 
+  // The scalar unit waits for each int8 row's scale, so it would otherwise start the next load late.
+  UBEP_FN void expect_token(Address address) {
+    if (row_.quantize && hidden_ <= tile_elements_) tiles_.prefetch(address, hidden_ * element_bytes_);
+  }
+
   UBEP_FN void load_cell(Address address, const Frame& frame) {
     row_ = {{address, frame.flag_bytes != 0}, frame.bytes, false, 0.0f, -1};
   }
 
   UBEP_FN int count_markers(const Frame&, uint64_t value) {
+    // Quantising never gives -128. Not having to look lets the scalar unit go on to the next row.
+    if (row_.quantize && (value & 0xFF) == 0x80) return 0;
     int count = 0;
-    for (int begin = 0; begin < row_.bytes; begin += tile_bytes()) {
+    for (int begin = 0; begin < row_.bytes; begin += tile_bytes_) {
       const int blocks = ceil_div(stage(begin), kBlockBytes);
       markers_.compare_tile(tiles_.output(), blocks, value);
       count += markers_.count_equal(0, blocks);
@@ -53,7 +61,7 @@ class RowMover : public Messages {
 
   UBEP_FN void send_row(Address address, const Frame& frame, Stamp stamp) {
     const int payload = kBlockBytes - frame.flag_bytes;
-    for (int begin = 0; begin < row_.bytes; begin += tile_bytes()) {
+    for (int begin = 0; begin < row_.bytes; begin += tile_bytes_) {
       const bool flagged = frame.flag_bytes != 0;
       const int blocks = ceil_div(flagged ? stage_with_flags(begin, stamp.to) : stage(begin), payload);
       if (stamp.from != stamp.to) substitute(blocks, stamp);
@@ -63,7 +71,7 @@ class RowMover : public Messages {
 
   UBEP_FN void place_row(const ubep_call& call, const Words& places, int count, uint32_t scale) {
     const Strip rows{call.out, uint64_t(row_.bytes)};
-    for (int begin = 0; begin < row_.bytes; begin += tile_bytes()) {
+    for (int begin = 0; begin < row_.bytes; begin += tile_bytes_) {
       const int bytes = stage(begin);
       for (int place = 0; place < count; ++place) {
         store(rows.at(int(places.get(place))) + uint64_t(begin), tiles_.output(), bytes);
@@ -95,7 +103,7 @@ class RowMover : public Messages {
 
   // All ones is a NaN in every dtype.
   UBEP_FN void poison(Address address, uint64_t bytes) {
-    const uint64_t step = uint64_t(tile_elements_ * element_bytes_);
+    const uint64_t step = uint64_t(tile_bytes_);
     vector::fill<int32_t>(tiles_.next_output(), -1, int(step) / kWordBytes);
     Tiles::output_filled();
     for (uint64_t done = 0; done < bytes; done += step) {
@@ -127,8 +135,6 @@ class RowMover : public Messages {
     int staged;  // where the tile that is in the current output begins, or -1
   };
 
-  UBEP_FN int tile_bytes() const { return row_.quantize ? tile_elements_ : tile_elements_ * element_bytes_; }
-
   // Makes these elements of a row the current values.
   UBEP_FN void widen(const Source& row, int dtype, Range elements) {
     const int count = elements.end - elements.begin;
@@ -136,31 +142,36 @@ class RowMover : public Messages {
                       dtype, count);
   }
 
-  UBEP_FN Region payload(int begin, int bytes) {
-    if (!row_.quantize) return tiles_.load_input(row_.source, begin, bytes);
+  UBEP_FN Region quantize(Region to, int begin, int bytes) {
     // Finding the scale of a row of one tile has left its values in place.
     if (hidden_ > tile_elements_) widen(row_.source, dtype_, Range{begin, begin + bytes});
-    return arithmetic_.to_int8(row_.factor, bytes);
+    arithmetic_.to_int8(to, row_.factor, bytes);
+    return to;
   }
 
   // Puts the tile that starts at a byte of the payload into the current output, and returns its bytes.
   UBEP_FN int stage(int begin) {
-    const int bytes = lesser(tile_bytes(), row_.bytes - begin);
+    const int bytes = lesser(tile_bytes_, row_.bytes - begin);
     if (row_.staged == begin) return bytes;
     row_.staged = begin;
-    const Region source = payload(begin, bytes);
-    vector::copy(tiles_.next_output(), source, bytes);
+    const Region output = tiles_.next_output();
+    if (row_.quantize) {
+      quantize(output, begin, bytes);
+    } else {
+      vector::copy(output, tiles_.load_input(row_.source, begin, bytes), bytes);
+    }
     Tiles::output_filled();
     return bytes;
   }
 
   // The same, spread over blocks that each start with the flag.
   UBEP_FN int stage_with_flags(int begin, uint64_t flag) {
-    const int bytes = lesser(tile_bytes(), row_.bytes - begin);
+    const int bytes = lesser(tile_bytes_, row_.bytes - begin);
     const int full = bytes / kFlaggedPayload, rest = bytes % kFlaggedPayload,
               blocks = ceil_div(bytes, kFlaggedPayload);
-    const Region source = payload(begin, bytes), output = tiles_.next_output(),
-                 body = output.from(kUnitBytes);
+    const Region source = row_.quantize ? quantize(arithmetic_.values(), begin, bytes)
+                                        : tiles_.load_input(row_.source, begin, bytes);
+    const Region output = tiles_.next_output(), body = output.from(kUnitBytes);
     if (write_stamps(blocks, flag)) UBEP_SYNC(S_V);
     vector::copy(output, stamps_, pieces(blocks, kUnitBytes, kUnitBytes, kBlockBytes));
     if (full > 0) vector::copy(body, source, pieces(full, kFlaggedPayload, kFlaggedPayload, kBlockBytes));
@@ -187,7 +198,7 @@ class RowMover : public Messages {
 
   const Arithmetic arithmetic_;
   const Region stamps_;
-  const int hidden_, dtype_, element_bytes_, tile_elements_;
+  const int hidden_, dtype_, element_bytes_, tile_elements_, tile_bytes_;
   Row row_{};
   int stamped_ = 0;
 };

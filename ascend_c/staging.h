@@ -9,7 +9,9 @@ constexpr int kUnitBytes = 32;    // UB's alignment, and the unit of a copy
 constexpr int kBlockBytes = 512;  // what the link is taken to write whole
 constexpr int kRepeat = 64;       // 32-bit elements in one repeat of a vector instruction
 constexpr int kMaxMarkers = 256;  // compared at once
+constexpr int kMostOutputs = 4;
 constexpr int kRoutingArrays = 5;
+constexpr int kScanArrays = 7, kScanWords = 256;
 
 struct Region {
   uint32_t address, bytes;
@@ -25,16 +27,17 @@ struct Staging {
   int32_t tile_elements;
   // The routing does too, a multiple of kRepeat tokens at a time.
   int32_t tile_tokens;
+  int32_t num_outputs;  // for tiles that are not quantised: 2 or kMostOutputs
 
   // Copies move whole units and blocks, padding included, so these four start as zeros.
   Region zeroed;
-  Region drafts;   // a ring
-  Region outputs;  // two tiles on their way out
+  Region drafts;   // a ring of two parts
+  Region outputs;  // tiles on their way out
   Region markers;  // a unit for each of kMaxMarkers
   Region stamps;   // a unit for each block of a tile, with the flag or the value that arms it
 
   Region inputs;  // two tiles on their way in
-  Region work;    // two tiles of floats, or kRoutingArrays of a routing tile
+  Region work;    // two tiles of floats, kRoutingArrays of a routing tile, or kScanArrays
   Region marker_bits, matches, trailers;
   Region experts, keys, ramp, routing_bits, bitmap, counts;
   Region scratch, stages[kNumStages];

@@ -1,5 +1,6 @@
 // The double buffers through which every tile of a row passes: MTE2 fills an input, V turns it into an
 // output, and MTE3 stores that. With two of each, the three pipes work on neighbouring tiles at once.
+// An output is taken until its store has landed, so narrow tiles get four: two would leave the link idle.
 #pragma once
 
 #include "ascend_c/vector.h"
@@ -17,37 +18,46 @@ constexpr int kFlaggedPayload = kBlockBytes - kUnitBytes;
 class Tiles {
  public:
   // Event 1 + i says that buffer i is free. Buffer 0 of each kind starts as the current one.
-  UBEP_FN explicit Tiles(const Staging& staging) : inputs_(staging.inputs), outputs_(staging.outputs) {
+  UBEP_FN Tiles(const Staging& staging, bool is_int8)
+      : inputs_(staging.inputs),
+        outputs_(staging.outputs),
+        num_outputs_(is_int8 ? kMostOutputs : staging.num_outputs) {
     AscendC::SetFlag<AscendC::HardEvent::V_MTE2>(2);
-    AscendC::SetFlag<AscendC::HardEvent::MTE3_V>(2);
+    for (int other = 1; other < num_outputs_; ++other)
+      AscendC::SetFlag<AscendC::HardEvent::MTE3_V>(1 + other);
   }
 
   // An event left set would corrupt the next kernel.
   UBEP_FN void finish() const {
     AscendC::WaitFlag<AscendC::HardEvent::V_MTE2>(2 - input_);
-    AscendC::WaitFlag<AscendC::HardEvent::MTE3_V>(2 - output_);
+    for (int other = 0; other < num_outputs_; ++other) {
+      if (other != output_) AscendC::WaitFlag<AscendC::HardEvent::MTE3_V>(1 + other);
+    }
   }
 
   // Loads these bytes of a row's payload, for V to use until the next load. `begin` is at a block's start.
   UBEP_FN Region load_input(const Source& row, int begin, int bytes) {
-    AscendC::SetFlag<AscendC::HardEvent::V_MTE2>(1 + input_);
-    input_ ^= 1;
-    AscendC::WaitFlag<AscendC::HardEvent::V_MTE2>(1 + input_);
-    const Region input = inputs_.part(input_, int(inputs_.bytes / 2));
     if (row.flagged) {
       const Strip blocks = Strip{row.address + kUnitBytes, kBlockBytes}.from(begin / kFlaggedPayload);
-      load_pieces(input, blocks, ceil_div(bytes, kFlaggedPayload), kFlaggedPayload);
-    } else {
-      load(input, row.address + uint64_t(begin), bytes);
+      load_pieces(next_input(), blocks, ceil_div(bytes, kFlaggedPayload), kFlaggedPayload);
+    } else if (row.address != prefetched_) {
+      load(next_input(), row.address + uint64_t(begin), bytes);
     }
+    prefetched_ = 0;
     UBEP_SYNC(MTE2_V);
-    return input;
+    return input();
+  }
+
+  // Starts the load of a row of one tile, which a later load_input may find done. It counts as a load.
+  UBEP_FN void prefetch(Address row, int bytes) {
+    load(next_input(), row, bytes);
+    prefetched_ = row;
   }
 
   // For V to fill. The previous output must have been given all of its stores.
   UBEP_FN Region next_output() {
     AscendC::SetFlag<AscendC::HardEvent::MTE3_V>(1 + output_);
-    output_ ^= 1;
+    output_ = (output_ + 1) % num_outputs_;
     AscendC::WaitFlag<AscendC::HardEvent::MTE3_V>(1 + output_);
     return output();
   }
@@ -55,11 +65,22 @@ class Tiles {
   // Stores may follow.
   static UBEP_FN void output_filled() { UBEP_SYNC(V_MTE3); }
 
-  UBEP_FN Region output() const { return outputs_.part(output_, int(outputs_.bytes / 2)); }
+  UBEP_FN Region output() const { return outputs_.part(output_, int(outputs_.bytes) / num_outputs_); }
 
  private:
+  UBEP_FN Region input() const { return inputs_.part(input_, int(inputs_.bytes / 2)); }
+
+  UBEP_FN Region next_input() {
+    AscendC::SetFlag<AscendC::HardEvent::V_MTE2>(1 + input_);
+    input_ ^= 1;
+    AscendC::WaitFlag<AscendC::HardEvent::V_MTE2>(1 + input_);
+    return input();
+  }
+
   const Region inputs_, outputs_;
+  const int num_outputs_;
   int input_ = 0, output_ = 0;
+  Address prefetched_ = 0;
 };
 
 }  // namespace ubep::ascend

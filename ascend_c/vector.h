@@ -32,9 +32,10 @@ UBEP_FN void cast(Region to, Region from, RoundMode mode, int count) {
   AscendC::Cast(view<To>(to), view<From>(from), mode, uint32_t(count));
 }
 
+template <class T = float>
 UBEP_FN void add(Region to, Region a, Region b, int count) {
   AscendC::PipeBarrier<PIPE_V>();
-  AscendC::Add(view<float>(to), view<float>(a), view<float>(b), count);
+  AscendC::Add(view<T>(to), view<T>(a), view<T>(b), count);
 }
 
 UBEP_FN void multiply(Region to, Region by, int count) {

@@ -4,25 +4,29 @@
 // load is atomic. The in-band protocols do assume that a stored block lands whole.
 #pragma once
 
+#include "ascend_c/prefix_sum.h"
 #include "ascend_c/routing.h"
 #include "ascend_c/row_mover.h"
 #include "common/protocol.h"
 
 namespace ubep::ascend {
 
-class Worker : public Routing, public RowMover {
+class Worker : public Routing, public PrefixSum, public RowMover {
  public:
   using Words = ascend::Words;
   static constexpr uint32_t kPollsPerCheck = 8;
+  static constexpr int kLists = kMostLists;
 
-  UBEP_FN Worker(const Context& context, const Staging& staging)
+  UBEP_FN Worker(const Context& context, const Staging& staging, const ubep_call& call)
       : Routing(context, staging),
-        RowMover(context, staging),
+        PrefixSum(staging),
+        RowMover(context, staging, call),
         matches_{staging.matches, 0},
         trailers_(staging.trailers) {}
 
   UBEP_FN void finish() const {
     tiles_.finish();
+    Messages::finish();
     AscendC::PipeBarrier<PIPE_ALL>();
   }
 
@@ -79,9 +83,7 @@ class Worker : public Routing, public RowMover {
     for (int index = 0; index < count; ++index)
       markers_.load(index, cells.strip.from(int(list.get(index))), 1);
     markers_.compare_loaded(count, flag);
-    uint32_t sealed = 0;
-    for (int index = 0; index < count; ++index) sealed |= uint32_t(markers_.equal(index)) << index;
-    return sealed;
+    return markers_.bits_of_equal(count);
   }
 
   // Takes as many cells to a compare as fit, and a row with more markers than that in several passes.
@@ -114,7 +116,7 @@ class Worker : public Routing, public RowMover {
 template <class Policy>
 UBEP_FN void run_core(const Context& context, const Staging& staging, const ubep_call& call) {
   AscendC::InitSocState();
-  Worker worker(context, staging);
+  Worker worker(context, staging, call);
   run<Policy>(worker, context, call);
   worker.finish();
 }

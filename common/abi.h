@@ -54,8 +54,9 @@ typedef struct {
   int32_t block_bytes;    // a row has one marker per block; 0 makes the whole row one block
   int32_t atomic_blocks;  // 1: the link writes `block_bytes` whole; 0: the worker writes markers last
   int32_t num_workers;
-  int32_t num_metadata;                     // workers [0, num_metadata) send the headers
-  int32_t first_sender;                     // workers [first_sender, num_workers) send the rows
+  int32_t num_metadata;    // workers [0, num_metadata) send the headers
+  int32_t first_sender;    // workers [first_sender, num_workers) send the rows
+  int32_t num_reorderers;  // workers [0, num_reorderers) move the arriving rows to their places
   int32_t segment_ends[UBEP_MAX_SEGMENTS];  // in keys; unused segments are empty
   int64_t timeout_ns;
   uint64_t last_call;  // the first call gets the next number

@@ -61,6 +61,13 @@ class Call {
     return {table(layout.index.first_expert, rank), table(layout.index.first_expert, rank + 1)};
   }
 
+  // A word that others may be writing, or that has been polled.
+  UBEP_FN uint32_t read_word(Address address) {
+    const Words word = worker.read(kAlarmStage, address, 1);
+    worker.settle();
+    return word.get(0);
+  }
+
   // Every wait calls this after each poll that found nothing, and gives up if it returns false.
   UBEP_FN bool keep_waiting(int phase, int peer) {
     if (++polls_ % Worker::kPollsPerCheck != 0) return true;
@@ -121,12 +128,6 @@ class Call {
   };
 
   UBEP_FN bool alarmed() { return finder_ >= 0 || heed(read_alarms()); }
-
-  UBEP_FN uint32_t read_word(Address address) {
-    const Words word = worker.read(kAlarmStage, address, 1);
-    worker.settle();
-    return word.get(0);
-  }
 
   static UBEP_FN uint32_t mark(uint64_t call) { return uint32_t(call) << 1 | 1; }
 

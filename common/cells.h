@@ -19,7 +19,8 @@ UBEP_FN void send_cell(Call<Worker>& call, const Cells& cells, int cell,
   }
 }
 
-// The cells that a worker is waiting for.
+// The cells that a worker is waiting for, in lists that it polls in turn. With one list, rows that come late
+// keep it from those behind them.
 template <class Policy, class Worker>
 class Batch {
  public:
@@ -28,6 +29,29 @@ class Batch {
   UBEP_FN Batch(Call<Worker>& call, const Cells& cells)
       : call_(call), cells_(cells), list_(call.worker.scratch().from(kScratchBatch)) {}
 
+  UBEP_FN bool all_empty() const { return size_ == 0 && other_sizes_ == 0; }
+
+  // Passes over empty lists unless there are new cells for them. The present list's cells come along if there
+  // is room, since a poll costs much the same for few as for many.
+  UBEP_FN void next_list(bool wants_new) {
+    static_assert(Worker::kLists <= kMostLists);
+    if (Worker::kLists == 1 || (other_sizes_ == 0 && !wants_new)) return;
+    const Words left = list_;
+    const int left_size = size_, left_turn = turn_;
+    do turn_ = (turn_ + 1) % Worker::kLists;
+    while (!wants_new && (other_sizes_ >> 8 * turn_ & 0xFF) == 0);
+    list_ = call_.worker.scratch().from(kScratchBatch + turn_ * kMaxBatch);
+    size_ = int(other_sizes_ >> 8 * turn_ & 0xFF);
+    other_sizes_ &= ~(0xFFu << 8 * turn_);
+    if (size_ > 0 && size_ + left_size <= kMaxBatch) {
+      list_.from(size_).fill(left, left_size);
+      size_ += left_size;
+    } else {
+      other_sizes_ |= uint32_t(left_size) << 8 * left_turn;
+    }
+  }
+
+  // The rest concerns the current list.
   UBEP_FN int size() const { return size_; }
   UBEP_FN int cell(int index) const { return int(list_.get(index)); }
   UBEP_FN void add(int cell) { list_.set(size_++, uint32_t(cell)); }
@@ -52,6 +76,7 @@ class Batch {
   UBEP_FN Words trailer(int index) const { return seen_.trailers.row(index); }
 
   UBEP_FN void remove(uint32_t indexes) {
+    if (indexes == 0) return;
     int kept = 0;
     for (int index = 0; index < size_; ++index) {
       if ((indexes >> index & 1) == 0) list_.set(kept++, list_.get(index));
@@ -64,7 +89,8 @@ class Batch {
   const Cells& cells_;
   Words list_;
   Arrivals<Words> seen_{};
-  int size_ = 0;
+  int size_ = 0, turn_ = 0;
+  uint32_t other_sizes_ = 0;  // a byte each
 };
 
 template <class Policy, class Worker>

@@ -39,16 +39,18 @@ class Combine {
       return call_.fail({UBEP_OVER_CAPACITY, UBEP_ROUTING, plan_.rank, rows, int64_t(call_.args.num_rows)});
     }
     num_rows_ = int(rows);
-    Table<Words> headers{};
     if constexpr (Policy::kBarriers) {
-      if (!send_rows() || !call_.barrier(0)) return false;
-      send_combine_headers(call_, expected);
-      if (call_.leads() && !await_headers(call_, expected, headers)) return false;
+      if (!send_rows()) return false;
+      send_combine_headers<Policy>(call_, expected);
+      if (!call_.barrier(0)) return false;
+      flag_headers(call_, plan_.num_workers);
+      if (call_.leads() && !await_headers(call_, expected)) return false;
       if (!call_.barrier(1)) return false;
     } else {
-      send_combine_headers(call_, expected);
+      send_combine_headers<Policy>(call_, expected);
       if (!send_rows()) return false;
-      if (call_.leads() && !await_headers(call_, expected, headers)) return false;
+      if constexpr (!Policy::kMarkers) drain_and_flag_headers(call_, plan_.num_workers);
+      if (call_.leads() && !await_headers(call_, expected)) return false;
     }
     return reduce_tokens();
   }

@@ -1,4 +1,4 @@
-// Dispatch. Metadata workers send the headers, senders the rows, and then all of them reorder. A worker
+// Dispatch. Metadata workers send the headers, senders the rows, and reorderers place what arrives. A worker
 // sends everything before it waits for anything, so any number of workers, even one, makes progress.
 #pragma once
 
@@ -19,13 +19,16 @@ class Dispatch {
     if (!load_routing()) return false;
     if constexpr (Policy::kBarriers) {
       send_rows();
-      if (!call_.barrier(0)) return false;
       send_headers();
+      if (!call_.barrier(0)) return false;
+      flag_headers(call_, plan_.num_metadata);
       if (call_.leads() && !publish_sums(call_)) return false;
       if (!call_.barrier(1)) return false;
     } else {
       send_headers();
+      if constexpr (!Policy::kMarkers) drain_and_flag_headers(call_, plan_.num_metadata);
       send_rows();
+      if (worker_.index() >= plan_.num_reorderers) return true;
       if (call_.leads() && !publish_sums(call_)) return false;
       if (!call_.await(call_.context.sums(), 1, UBEP_SUMS)) return false;
     }
@@ -55,7 +58,7 @@ class Dispatch {
   }
 
   UBEP_FN void send_headers() {
-    if (worker_.index() < plan_.num_metadata) send_dispatch_headers(call_);
+    if (worker_.index() < plan_.num_metadata) send_dispatch_headers<Policy>(call_);
   }
 
   UBEP_FN void send_rows() {
@@ -87,7 +90,8 @@ class Dispatch {
   UBEP_FN bool place_local_rows() {
     Bits<Worker> tokens(worker_.select_tokens(plan_.num_ranks - 1), call_.num_tokens());
     // Counted from the other end, so that the longer slices here and in the inbox fall on different workers.
-    const Range rows = slice(tokens.count(), plan_.num_workers, plan_.num_workers - 1 - worker_.index());
+    const Range rows =
+        slice(tokens.count(), plan_.num_reorderers, plan_.num_reorderers - 1 - worker_.index());
     if (rows.begin == rows.end) return true;
     tokens.skip(rows.begin);
     Outbox<Worker> outbox(call_, plan_.rank, tokens);
@@ -104,7 +108,7 @@ class Dispatch {
     const Cells mine = cells(context.window);
     Inbox<Worker> inbox(call_, sums_);
     Batch<Policy, Worker> batch(call_, mine);
-    while (batch.size() > 0 || !inbox.empty()) {
+    for (; !batch.all_empty() || !inbox.empty(); batch.next_list(!inbox.empty())) {
       while (batch.size() < kMaxBatch && !inbox.empty()) {
         const int cell = inbox.next();
         if (cell < 0) return call_.fail({UBEP_CORRUPT, UBEP_HEADERS, inbox.source(), 0, 0});

@@ -17,13 +17,16 @@ UBEP_FN Share quaternary_search(Worker& worker, Range keys, int below, Range pos
   while (keys.end - keys.begin > 1) {
     const int width = keys.end - keys.begin;
     const Three pivots{keys.begin + width / 4, keys.begin + width / 2, keys.begin + 3 * width / 4};
-    const Three counts = worker.count_below(pivots);
-    int quarter = 0;
-    while (quarter < 3 && counts[quarter] <= positions.begin) ++quarter;
-    if (quarter < 3) keys.end = pivots[quarter];
-    if (quarter > 0) {
-      keys.begin = pivots[quarter - 1];
-      below = counts[quarter - 1];
+    const auto counts = worker.count_below(pivots);
+    // Two of the counts tell the quarter, and a worker may pay for each that is read.
+    for (int pivot = 1, step = 0; step < 2; ++step) {
+      const int count = pivots[pivot] == keys.begin ? below : counts[pivot];
+      if (count <= positions.begin) {
+        keys.begin = pivots[pivot++];
+        below = count;
+      } else {
+        keys.end = pivots[pivot--];
+      }
     }
   }
   return {keys.begin, positions.begin - below, positions.end - positions.begin};
@@ -37,7 +40,7 @@ class Mapper {
   UBEP_FN Mapper(Worker& worker, const ubep_plan& plan, int sender)
       : worker_(worker),
         key_ends_{plan.segment_ends[0], plan.segment_ends[1], plan.segment_ends[2]},
-        row_ends_(worker.count_below(key_ends_)),
+        row_ends_(read_all(worker.count_below(key_ends_))),
         senders_(plan.num_workers - plan.first_sender),
         sender_(sender) {}
 
@@ -52,6 +55,12 @@ class Mapper {
   }
 
  private:
+  template <class Counts>
+  UBEP_FN Three read_all(const Counts& counts) const {
+    const int first = counts[0], second = key_ends_.second == key_ends_.first ? first : counts[1];
+    return {first, second, key_ends_.third == key_ends_.second ? second : counts[2]};
+  }
+
   Worker& worker_;
   Three key_ends_, row_ends_;
   int senders_, sender_;

@@ -14,13 +14,38 @@ UBEP_FN uint64_t signature(const ubep_call& args, uint64_t handle_call) {
 }
 
 template <class Worker>
-UBEP_FN void publish_header(Call<Worker>& call, int rank, const Frame& frame) {
-  const Strip headers = call.context.headers(call.window(rank), call.parity());
-  call.worker.publish(headers.at(call.plan.rank), frame, call.number());
+UBEP_FN Address header_at(const Call<Worker>& call, int rank) {
+  return call.context.headers(call.window(rank), call.parity()).at(call.plan.rank);
+}
+
+// Without flags in the data a header's flag follows later, so that one drain serves all headers.
+template <class Policy, class Worker>
+UBEP_FN void send_header(Call<Worker>& call, int rank, const Frame& frame) {
+  if constexpr (Policy::kMarkers) {
+    call.worker.publish(header_at(call, rank), frame, call.number());
+  } else {
+    call.worker.write(header_at(call, rank) + frame.flag_bytes, frame.words());
+  }
+}
+
+// For the headers that this worker has sent, as one of so many, and then drained.
+template <class Worker>
+UBEP_FN void flag_headers(Call<Worker>& call, int workers) {
+  call.worker.draft(0);
+  for (int key = call.worker.index(); key < call.plan.num_ranks; key += workers) {
+    call.worker.publish(header_at(call, call.rank_of_key(key)), call.layout.flag, call.number());
+  }
+}
+
+template <class Worker>
+UBEP_FN void drain_and_flag_headers(Call<Worker>& call, int workers) {
+  if (call.worker.index() >= workers) return;
+  call.worker.drain();
+  flag_headers(call, workers);
 }
 
 // Counts the rows for each destination in this worker's turn, farthest first, and sends its header.
-template <class Worker>
+template <class Policy, class Worker>
 UBEP_FN void send_dispatch_headers(Call<Worker>& call) {
   using Words = typename Worker::Words;
   const ubep_plan& plan = call.plan;
@@ -37,15 +62,15 @@ UBEP_FN void send_dispatch_headers(Call<Worker>& call) {
     header.from(kHeaderCounts).fill(counts, experts.end - experts.begin);
     // Stale bits after the last token do no harm: the receiver stops at the count of rows.
     header.from(call.layout.header_bitmap).fill(bitmap, bitmap_words(call.num_tokens()));
-    publish_header(call, rank, call.layout.header);
+    send_header<Policy>(call, rank, call.layout.header);
   }
 }
 
-template <class Worker>
+template <class Policy, class Worker>
 UBEP_FN void send_combine_headers(Call<Worker>& call, uint64_t expected) {
   set_pair(call.worker.draft(2), kHeaderSignature, expected);
   for (int key = call.worker.index(); key < call.plan.num_ranks; key += call.plan.num_workers) {
-    publish_header(call, call.rank_of_key(key), call.layout.header.first_words(2));
+    send_header<Policy>(call, call.rank_of_key(key), call.layout.header.first_words(2));
   }
 }
 
@@ -79,21 +104,19 @@ UBEP_FN bool time_headers(Call<Worker>& call, const Strip& headers) {
 
 // Waits for every header and checks that all ranks are in the same call.
 template <class Worker>
-UBEP_FN bool await_headers(Call<Worker>& call, uint64_t expected, Table<typename Worker::Words>& headers) {
-  const Layout& layout = call.layout;
-  const bool dispatch = call.args.operation == UBEP_DISPATCH;
-  const Frame needed = layout.header.first_words(dispatch ? layout.header_bitmap : 2);
-  const Strip strip = call.context.headers(call.context.window, call.parity());
-  if (call.args.waits != 0 && !time_headers(call, strip)) return false;
-  if (!call.await(strip, call.plan.num_ranks, UBEP_HEADERS)) return false;
-  headers = call.worker.fetch(kHeaderStage, strip, call.plan.num_ranks, needed);
-  call.worker.settle();
-  for (int rank = 0; rank < call.plan.num_ranks; ++rank) {
-    const uint64_t got = get_pair(headers.row(rank), kHeaderSignature);
-    if (got != expected)
-      return call.fail({UBEP_MISMATCH, UBEP_HEADERS, rank, int64_t(got), int64_t(expected)});
-  }
-  return true;
+UBEP_FN bool await_headers(Call<Worker>& call, uint64_t expected) {
+  const int ranks = call.plan.num_ranks;
+  const Strip headers = call.context.headers(call.context.window, call.parity());
+  if (call.args.waits != 0 && !time_headers(call, headers)) return false;
+  if (!call.await(headers, ranks, UBEP_HEADERS)) return false;
+  // A signature is as wide as a flag, so the same verb compares them all at once.
+  static_assert(kHeaderSignature == 0);
+  const Strip signatures{headers.first + call.layout.header.flag_bytes, headers.stride};
+  const int rank = call.worker.poll_notes(signatures, ranks, expected);
+  if (rank == ranks) return true;
+  const uint64_t low = call.read_word(signatures.at(rank)),
+                 high = call.read_word(signatures.at(rank) + kWordBytes);
+  return call.fail({UBEP_MISMATCH, UBEP_HEADERS, rank, int64_t(low | high << 32), int64_t(expected)});
 }
 
 template <class Worker>
@@ -108,16 +131,19 @@ UBEP_FN bool publish_sums(Call<Worker>& call) {
   using Words = typename Worker::Words;
   const ubep_plan& plan = call.plan;
   Worker& worker = call.worker;
-  Table<Words> headers{};
-  if (!await_headers(call, signature(call.args, 0), headers)) return false;
-  for (int rank = 0; rank < plan.num_ranks; ++rank) {
-    if (headers.row(rank).get(kHeaderRows) > uint32_t(plan.max_tokens)) {
-      return call.fail({UBEP_CORRUPT, UBEP_HEADERS, rank, 0, 0});
-    }
-  }
+  if (!await_headers(call, signature(call.args, 0))) return false;
+  const Table<Words> headers =
+      worker.fetch(kHeaderStage, call.context.headers(call.context.window, call.parity()), plan.num_ranks,
+                   call.layout.header.first_words(call.layout.header_bitmap));
   const Words sums = worker.draft(call.layout.sums_note.words());
-  worker.prefix_sum(Table<Words>{headers.words.from(kHeaderRows), headers.pitch}, Shape{plan.num_ranks, 1},
-                    sums);
+  worker.settle();
+  const Table<Words> cells{headers.words.from(kHeaderRows), headers.pitch};
+  if (worker.prefix_sum(cells, Shape{plan.num_ranks, 1}, sums) >
+      uint64_t(call.context.dispatch_half_cells())) {
+    int rank = 0;
+    while (rank < plan.num_ranks && cells.row(rank).get(0) <= uint32_t(plan.max_tokens)) ++rank;
+    return call.fail({UBEP_CORRUPT, UBEP_HEADERS, rank < plan.num_ranks ? rank : plan.rank, 0, 0});
+  }
   const uint64_t rows =
       worker.prefix_sum(Table<Words>{headers.words.from(kHeaderCounts), headers.pitch},
                         Shape{plan.num_ranks, num_local_experts(call)}, sums.from(call.layout.sums_prefix));

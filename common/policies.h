@@ -11,7 +11,7 @@ namespace ubep {
 
 struct Policy {
   static constexpr bool kBarriers = false;
-  static constexpr bool kMarkers = true;
+  static constexpr bool kMarkers = true;  // the data announces its own arrival
 
   template <class Worker>
   static UBEP_FN void restore(Worker&, Address, const Frame&, uint32_t) {}
@@ -54,8 +54,9 @@ struct Dc : Policy {
 // sentinel travel as a substitute that the row does not contain; the seal names it, or is 0.
 struct Sp : Policy {
   static constexpr bool kRearms = true;
-  // NaNs in bf16, fp16 and fp32 alike, so real rows rarely need a substitute.
-  static constexpr uint64_t kSentinel = 0xFFE5FFC3FFA1FF87ull;
+  // NaNs in bf16, fp16 and fp32 alike, so real rows rarely need a substitute. Its low byte is -128, which no
+  // int8 row has.
+  static constexpr uint64_t kSentinel = 0xFFE5FFC3FFA1FF80ull;
 
   static UBEP_FN uint64_t marker(uint64_t) { return kSentinel; }
   static UBEP_FN bool arrived(int sentinels, const Frame&, uint32_t) { return sentinels == 0; }

@@ -80,6 +80,7 @@ class Outbox {
     }
     trailer.set(kTrailerSlotMask, slot_mask);
     trailer.set(kTrailerScale, call_.worker.load_token(call_.rows_of_x().at(token), int(call_.args.format)));
+    if (!empty()) call_.worker.expect_token(call_.rows_of_x().at(tokens_.peek()));
     return token;
   }
 
@@ -90,20 +91,23 @@ class Outbox {
   Words ordinals_{};
 };
 
-// The dispatch cells that this worker owns: its slice of all arriving rows, by source and then token. Every
-// worker derives the slices from the same headers, so each cell has exactly one owner.
+// The dispatch cells that this worker owns. All arriving rows, by source and then token, are cut into slices
+// that the reorderers take in turn, since neighbouring sources send at much the same time. Every worker
+// derives the slices from the same headers, so each cell has exactly one owner.
 template <class Worker>
 class Inbox {
  public:
   using Words = typename Worker::Words;
 
-  UBEP_FN Inbox(Call<Worker>& call, const Words& rows_before) : call_(call), rows_before_(rows_before) {
-    const ubep_plan& plan = call.plan;
-    rows_ = slice(before(plan.num_ranks), plan.num_workers, call.worker.index());
-    for (int step = UBEP_MAX_RANKS / 2; step > 0; step /= 2) {
-      if (source_ + step < plan.num_ranks && before(source_ + step) <= rows_.begin) source_ += step;
-    }
-    if (!empty()) open();
+  UBEP_FN Inbox(Call<Worker>& call, const Words& rows_before)
+      : call_(call),
+        rows_before_(rows_before),
+        total_(before(call.plan.num_ranks)),
+        slice_(call.worker.index()) {
+    const int owners = call.plan.num_reorderers;
+    slices_ =
+        owners * (owners == 1 ? 1 : greater(1, lesser(total_ / (owners * kLeastRows), int(kMostTurns))));
+    start_slice();
   }
 
   UBEP_FN bool empty() const { return rows_.begin == rows_.end; }
@@ -111,22 +115,42 @@ class Inbox {
 
   // -1 if the source's bitmap does not bear out its count of rows.
   UBEP_FN int next() {
-    if (rows_.begin == before(source_ + 1)) {
-      while (rows_.begin == before(source_ + 1)) ++source_;
-      open();
-    }
-    ++rows_.begin;
+    if (rows_.begin >= source_end_) open();
     const int token = tokens_.next();
+    if (++rows_.begin == rows_.end) {
+      slice_ += call_.plan.num_reorderers;
+      start_slice();
+    }
     if (token < 0 || token >= call_.plan.max_tokens || source_ == call_.plan.rank) return -1;
     return call_.context.dispatch_cell(source_, call_.plan.rank, token);
   }
 
  private:
+  // Each slice costs a search for its source and a walk over that source's bitmap.
+  static constexpr int kLeastRows = 4, kMostTurns = 16;
+
   UBEP_FN int before(int source) const { return int(rows_before_.get(source)); }
+
+  UBEP_FN void start_slice() {
+    if (slice_ < slices_) rows_ = slice(total_, slices_, slice_);
+    source_end_ = 0;
+  }
+
+  // Gallops forward, since the source is seldom far from the last.
+  UBEP_FN void find_source() {
+    const int ranks = call_.plan.num_ranks;
+    int step = 1;
+    for (; source_ + step < ranks && before(source_ + step) <= rows_.begin; step *= 2) source_ += step;
+    while ((step /= 2) > 0) {
+      if (source_ + step < ranks && before(source_ + step) <= rows_.begin) source_ += step;
+    }
+    source_end_ = before(source_ + 1);
+  }
 
   // The leader has polled every header before it published the sums.
   UBEP_FN void open() {
     const Layout& layout = call_.layout;
+    find_source();
     if (source_ >= fetched_.end) {
       fetched_ = {source_, lesser(source_ + layout.headers_per_fetch, call_.plan.num_ranks)};
       const Strip headers = call_.context.headers(call_.context.window, call_.parity()).from(source_);
@@ -140,8 +164,10 @@ class Inbox {
 
   Call<Worker>& call_;
   Words rows_before_;
+  const int total_;
+  int slice_, slices_ = 0;
   Range rows_{0, 0}, fetched_{0, 0};
-  int source_ = 0;
+  int source_ = 0, source_end_ = 0;
   Table<Words> headers_{};
   Bits<Worker> tokens_;
 };

@@ -5,7 +5,7 @@
 //
 // Staging
 //   Words                       a view of 32-bit words: get(i), set(i, value), from(i), fill(Words, count)
-//   scratch()                   kScratchWords for the protocol's own use
+//   scratch()                   kScratchWords for the protocol's own use, and kMaxBatch for each further list
 //   read(stage, address, words) starts to read global memory; valid after `settle` until the stage is reused
 //   fetch(stage, strip, count, frame)  the same for notes that have been polled, without their flags
 //   settle()                    completes the reads and fetches
@@ -18,15 +18,16 @@
 // no real expert, or repeats a rank within its token.
 //   load_routing(call, keep)    one pass over the ids; returns the first slot with a bad id, or -1. If `keep`
 //                               is not 0, writes each slot's expert, or kNone, there
-//   count_below(pivots)         how many keys lie below each pivot
-//   select_tokens(key)          a bit for each token that has that key
-//   count_experts(experts, tokens)  the slots of each of these experts among the first `tokens` tokens;
+//   count_below(pivots)         how many keys lie below each pivot, by index; valid until the next routing
+//   verb select_tokens(key)          a bit for each token that has that key count_experts(experts, tokens)
+//   the slots of each of these experts among the first `tokens` tokens;
 //                               the caller may change the result
 //   experts_of(token)           its top_k experts, or kNone
 //   prefix_sum(table, shape, out)  exclusive sums down each column in turn, then the total, which it returns
 //
 // Rows. The two loads make a row current; the three verbs after them use it.
 //   load_token(address, format) from a tensor, quantised as asked; returns the bits of an int8 row's scale
+//   expect_token(address)       a hint, after load_token, of the address that the next will have
 //   load_cell(address, frame)   from this rank's window
 //   count_markers(frame, value) how many of the row's markers would equal the value
 //   send_row(address, frame, stamp)  into a cell; no marker is ever seen before the rest of its block
@@ -38,6 +39,7 @@
 //   poll_notes(strip, count, flag)  how many notes in a row, from the first, have that flag
 //   poll_cells(cells, list, count, watch)  looks at up to kMaxBatch cells; what it sees of a block's marker
 //                               holds for every later load of that block
+//   kLists                      how many such lists of cells a reorderer keeps, at most kMostLists
 //   arm(address, frame, value)  sets every marker of a row that has been used
 //   swap_markers(address, frame, from, to)  in this rank's window, ahead of the loads that follow
 //
@@ -56,16 +58,18 @@ namespace ubep {
 constexpr int kMaxBatch = 32;
 static_assert(UBEP_MAX_TOP_K <= kMaxBatch, "combine polls all the slots of a token at once");
 
+constexpr int kMostLists = 4;
+
 constexpr int kMaxTerms = UBEP_MAX_TOP_K + 2;
 constexpr int kTermWords = 4;
 
 // Scratch words.
 enum {
-  kScratchBatch = 0,
-  kScratchPlaces = kScratchBatch + kMaxBatch,
+  kScratchPlaces = 0,
   kScratchTerms = kScratchPlaces + UBEP_MAX_TOP_K,
   kScratchTrailer = kScratchTerms + kMaxTerms * kTermWords,
-  kScratchWords = kScratchTrailer + kTrailerTargets + UBEP_MAX_TOP_K
+  kScratchBatch = kScratchTrailer + kTrailerTargets + UBEP_MAX_TOP_K,
+  kScratchWords = kScratchBatch + kMaxBatch
 };
 
 // Staging areas for reads, by what they hold. A list has at most kListWords.

@@ -37,6 +37,8 @@ class RowMover {
     return bits;
   }
 
+  static void expect_token(Address) {}
+
   void load_cell(Address address, const Frame& frame) {
     row_ = at(address);
     row_frame_ = frame;

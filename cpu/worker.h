@@ -16,6 +16,7 @@ class alignas(64) Worker : public Routing, public RowMover {
  public:
   using Words = cpu::Words;
   static constexpr uint32_t kPollsPerCheck = 32;
+  static constexpr int kLists = 1;
 
   Worker(const Context& context, int index, const RowRoutines& routines, Lookout& lookout)
       : Routing(context),

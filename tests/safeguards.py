@@ -70,7 +70,7 @@ REMOVALS = {
     ),
     "a rank that runs ahead": Removal(
         "common/combine.h",
-        {"if (call_.leads() && !await_headers(call_, expected, headers)) return false;\n    }": "}"},
+        {"if (call_.leads() && !await_headers(call_, expected)) return false;\n    }": "}"},
         "cpu", test_reuse.test_a_rank_that_waits_for_no_rows_cannot_run_ahead, {"protocol": "sp"},
     ),
     "two calls in one half of the window": Removal(
@@ -79,7 +79,7 @@ REMOVALS = {
         {"protocol": "bsp"}, 3,
     ),
     "ranks that disagree on the layout": Removal(
-        "common/metadata.h", {"if (got != expected)": "if (false)"},
+        "common/metadata.h", {"if (rank == ranks) return true;": "return true;"},
         "cpu", test_faults.test_ranks_in_different_calls, {"protocol": "bsp", "difference": "quant"},
     ),
     "a count that is not checked": Removal(

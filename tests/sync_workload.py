@@ -13,7 +13,7 @@ from rounds import PROTOCOLS, Setup, dispatch, on_device, round_trip, together
 import ubep
 from ubep.backends._abi import FOLDER, constants
 
-SENTINEL = 0xFFE5FFC3FFA1FF87 - 2**64
+SENTINEL = 0xFFE5FFC3FFA1FF80 - 2**64
 
 
 def buffer(setup, group, backend, protocol):
@@ -47,10 +47,11 @@ def routing_of_several_tiles(group, backend, protocol):
 
 
 def notes_of_several_blocks(group, backend, protocol):
-    setup = Setup(num_experts=512, top_k=4, max_tokens=8)
-    with buffer(setup, group, backend, protocol) as ep:
-        for seed in range(4):
-            dispatch(ep, group, setup.inputs([8, 8], seed))
+    for num_experts, calls in ((512, 4), (2048, 1)):  # the larger takes the whole ring of drafts
+        setup = Setup(num_experts, top_k=4, max_tokens=8)
+        with buffer(setup, group, backend, protocol) as ep:
+            for seed in range(calls):
+                dispatch(ep, group, setup.inputs([8, 8], seed))
 
 
 def masks_and_ids(group, backend, protocol):

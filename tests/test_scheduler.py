@@ -89,29 +89,46 @@ def test_transposition_comes_closer_to_the_bound_than_natural_order(probe):
 @seeded
 @given(
     workers=st.integers(1, 64),
-    ranks=st.integers(1, 768),
-    load=st.builds(Load, st.integers(1, 2048), st.integers(1, 2**16), st.integers(2, 2**15)),
+    load=st.builds(
+        Load, st.integers(1, 768), st.integers(1, 2048), st.integers(1, 2**16), st.integers(2, 2**15)
+    ),
     costs=st.builds(Costs, st.floats(1e-3, 1), st.floats(1e-6, 1e-3), st.floats(0, 5), st.floats(0, 5)),
 )
-def test_the_role_split_minimises_the_cost_model(workers, ranks, load, costs):
+def test_the_role_split_minimises_the_cost_model(workers, load, costs):
     def counting(count):
         return costs.per_expert * load.num_experts / count + costs.metadata_start
 
     def sending(count):
         return costs.per_byte * load.row_bytes * load.num_slots / count + costs.send_start
 
-    times = {Roles(n, n): max(counting(n), sending(workers - n)) for n in range(1, workers) if n <= ranks}
-    times[Roles(1, 0)] = counting(1) + sending(workers)
-    assert times[split_roles(workers, ranks, load, costs)] == pytest.approx(min(times.values()))
+    apart = range(1, min(workers - 1, load.num_ranks) + 1)
+    times = {Roles(n, n, workers): max(counting(n), sending(workers - n)) for n in apart}
+    times[Roles(1, 0, workers)] = counting(1) + sending(workers)
+    assert times[split_roles(workers, load, costs)] == pytest.approx(min(times.values()))
 
 
 def test_more_experts_take_more_counting_workers_and_more_rows_fewer():
     costs = Costs(per_expert=1, per_byte=1, metadata_start=0, send_start=0)
     counts = [
-        split_roles(48, 128, Load(*load, 1), costs).num_metadata
+        split_roles(48, Load(128, *load, 1), costs).num_metadata
         for load in [(64, 960), (192, 960), (192, 4416)]
     ]
     assert counts == [3, 8, 2]
+
+
+def test_ascend_gives_a_large_batch_cores_that_only_count_and_reorder():
+    assert plan_for(128, workers=48, profile="ascend").roles == (18, 18, 18)
+    assert plan_for(4, workers=48, profile="ascend").roles.num_metadata == 4
+    assert plan_for(1, workers=48, profile="ascend").roles.num_reorderers == 48
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_the_ranks_of_a_server_start_each_hop_class_at_different_peers(place):
+    firsts = []
+    for rank in range(16, 32):
+        plan = plan_for(64, rank=rank)
+        firsts.append(plan.rank_of_key[(0, *plan.segment_ends)[place]])
+    assert len(set(firsts)) == 16
 
 
 def test_topologies_have_their_hop_classes():

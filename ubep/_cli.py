@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ubep import __version__, _bench, _doctor, _plan
+from ubep import __version__, _bench, _doctor, _plan, _simulate
 from ubep._errors import CommError
 
 
@@ -20,7 +20,7 @@ def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = _Parser(prog="ubep", description="Tools for expert-parallel communication.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"ubep {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"bench": _bench, "doctor": _doctor, "plan": _plan}.items():
+    for name, module in {"bench": _bench, "doctor": _doctor, "plan": _plan, "simulate": _simulate}.items():
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )

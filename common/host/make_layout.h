@@ -44,7 +44,7 @@ inline void frame_notes(const ubep_plan& plan, Layout& layout) {
   layout.headers_per_fetch = std::clamp(kFetchBytes / layout.header.bytes, 1, 32);
   layout.trailer = note_frame(plan, kTrailerTargets + plan.top_k);
   if (plan.protocol == UBEP_DC || plan.protocol == UBEP_SP) layout.seal = note_frame(plan, 1);
-  layout.sums_prefix = plan.num_ranks + 1;
+  layout.sums_prefix = round_up(plan.num_ranks + 1, 8);  // where a vector unit can write
   layout.sums_note = note_frame(plan, layout.sums_prefix + plan.max_local_experts * plan.num_ranks + 1);
   layout.flag = note_frame(plan, 0);
 }

@@ -22,6 +22,8 @@ class RowMover {
     return format == UBEP_INT8 ? scale_for(largest_.get(0), format).scale : 0;
   }
 
+  static UBEP_FN void expect_token(Address) {}
+
   UBEP_FN void load_cell(Address address, const Frame& frame) {
     address_ = address;
     cell_ = &frame;

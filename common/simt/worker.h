@@ -15,6 +15,7 @@ class Worker : public Routing<Gpu>, public RowMover<Gpu> {
  public:
   using Words = simt::Words<Gpu>;
   static constexpr uint32_t kPollsPerCheck = 16;
+  static constexpr int kLists = 1;
 
   UBEP_FN Worker(const Context& context, const Staging& staging, const ubep_call& call, Words block,
                  Words warp)

@@ -17,6 +17,13 @@ uint16_t to_bf16(float value) {
   return uint16_t(((bits & ~kSign) > kInfinity ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
+// As std::rint, but in a form that vectorises on every x86-64.
+float to_even(float value) {
+  constexpr float kNoFraction = 8388608.0f;
+  const float size = std::abs(value), bias = size < kNoFraction ? kNoFraction : 0.0f;
+  return std::copysign(size + bias - bias, value);
+}
+
 float to_whole(float value, Rounding rounding) {
   switch (rounding) {
     case Rounding::CAST_FLOOR:
@@ -28,7 +35,7 @@ float to_whole(float value, Rounding rounding) {
     case Rounding::CAST_TRUNC:
       return std::trunc(value);
     default:
-      return std::rint(value);
+      return to_even(value);
   }
 }
 
@@ -66,6 +73,8 @@ void check_mode(const Core& core, Type to, Type from, Rounding rounding) {
 void cast_floats(uint8_t* out, const uint8_t* in, uint64_t count, Type to, Rounding rounding) {
   if (to == Type::kBf16) return convert<float>(out, in, count, [](float x) { return to_bf16(x); });
   if (to == Type::kHalf) return convert<float>(out, in, count, [](float x) { return to_half(x); });
+  if (to == Type::kFloat && rounding == Rounding::CAST_RINT)
+    return convert<float>(out, in, count, [](float x) { return to_even(x); });
   if (to == Type::kFloat)
     return convert<float>(out, in, count, [=](float x) { return to_whole(x, rounding); });
   convert<float>(out, in, count, [=](float x) { return saturate<int32_t, double>(to_whole(x, rounding)); });
@@ -93,6 +102,9 @@ void cast(const View& to, const View& from, Rounding rounding, uint32_t count, W
     default:
       if (to.type == Type::kFloat)
         return convert<uint16_t>(out, in, count, [](uint16_t x) { return from_half(x); });
+      if (rounding == Rounding::CAST_NONE)
+        return convert<uint16_t>(out, in, count,
+                                 [](uint16_t x) { return saturate<int8_t>(to_even(from_half(x))); });
       convert<uint16_t>(out, in, count,
                         [=](uint16_t x) { return saturate<int8_t>(to_whole(from_half(x), rounding)); });
   }

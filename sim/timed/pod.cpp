@@ -13,7 +13,7 @@ void ubep::sim::aiv::enqueue(void* stream, uint32_t blocks, std::function<void()
 namespace ubep::sim::timed {
 namespace {
 
-constexpr uint64_t kEventsPerProgress = 1 << 16;
+constexpr uint64_t kEventsPerProgress = 1 << 14;
 
 uint8_t* host_bytes(uint64_t address) { return reinterpret_cast<uint8_t*>(address); }
 bool is_window(const Span& span) { return span.first >= Windows::address(0); }

@@ -6,7 +6,7 @@ import pytest
 import torch
 from rounds import BACKENDS, PROTOCOLS, Setup, dispatch, quants, round_trip
 
-SENTINEL = 0xFFE5FFC3FFA1FF87 - 2**64
+SENTINEL = 0xFFE5FFC3FFA1FF80 - 2**64
 
 every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 

@@ -16,6 +16,7 @@ from rounds import (
 )
 
 import ubep
+from ubep.scheduler._roles import Roles
 
 every_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 
@@ -190,3 +191,13 @@ def test_auto_names_what_it_chose(group, backend):
     with setup.buffer(group, backend, "auto") as ep:
         assert ep.protocol in PROTOCOLS
         round_trip(ep, group, setup.inputs([4, 4]))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.launches
+@pytest.mark.parametrize("protocol", ["tff", "dc", "sp"])
+@pytest.mark.parametrize("roles", [(1, 2, 2), (2, 2, 4), (3, 0, 4)], ids=str)
+def test_any_split_of_the_roles_with_more_rows_than_a_worker_polls_at_once(group, backend, protocol, roles):
+    setup = Setup(num_experts=3 * 100, hidden=64, top_k=4, max_tokens=200, workers=4)
+    with setup.buffer(group, backend, protocol, roles=Roles(*roles)) as ep:
+        round_trip(ep, group, setup.inputs([200, 37, 190]))

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 import ubep
+from ubep._arguments import check_plot
 from ubep._bench import host, one_device, report, routing, workload
 from ubep._bench.contenders import Contender, rows_needed
 from ubep._bench.device import Accelerator, Device, take
@@ -37,7 +38,7 @@ def measure(group: Group, options: argparse.Namespace) -> dict[str, Any]:
     ranks = options.ranks or group.size
     device = take(group, options.backend)
     if options.plot:
-        _on_rank_0(group, lambda: report.check_plot(options.plot))
+        _on_rank_0(group, lambda: check_plot(options.plot))
     recording = _on_rank_0(group, lambda: routing.load(options.routing))
     places = group.all_gather(host.here())
     notes: list[str] = []

@@ -3,9 +3,10 @@
 import argparse
 import math
 import re
-from pathlib import Path
 
 import torch
+
+from ubep._arguments import path
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PROTOCOLS = ("tff", "dc", "sp", "bsp")
@@ -60,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=_count, metavar="N", help="run this many ranks in one process, on one GPU")
     add("--seconds", type=_seconds, default=4.0, help="time spent on each shape (default: 4)")
     add("--default-malloc", action="store_true", help="let malloc return memory to the system, as is usual")
-    add("--plot", type=_path, metavar="FILE", help="also draw the results, to a .png, .svg or .pdf file")
+    add("--plot", type=path, metavar="FILE", help="also draw the results, to a .png, .svg or .pdf file")
 
 
 def protocols(options: argparse.Namespace) -> list[str]:
@@ -91,7 +92,3 @@ def _seconds(text: str) -> float:
     if not 0 <= seconds < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a time; give seconds, as in 4 or 0.5")
     return seconds
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()

@@ -1,8 +1,6 @@
 """The benchmark's figures, and their forms: progress bar, table and plot."""
 
-import os
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +23,6 @@ _NAMES = {
     "copy": "plain copy",
 } | {name: f"torch+{library}" for name, library in _LIBRARIES.items()}
 _RIVALS = {"cann": "CANN", "deepep": "DeepEP", **_LIBRARIES, "bsp": "bsp"}
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def label(name: str, protocol: str | None, quant: str | None) -> str:
@@ -155,18 +152,6 @@ def print_table(results: dict[str, Any]) -> None:
         "All results were checked against ubep.reference."
     )
     console.print(legend, *_overheads(results), *results["notes"], sep="\n")
-
-
-def check_plot(path: Path) -> None:
-    """Refuse before the run what would fail after it."""
-    if path.suffix.lower() not in _PLOT_SUFFIXES:
-        raise ValueError(f"--plot {path}: the name must end in one of {', '.join(_PLOT_SUFFIXES)}")
-    if not os.path.isdir(path.parent):
-        raise ValueError(f"--plot {path}: there is no folder {path.parent}; create it first")
-    if os.path.isdir(path) or not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
-        raise ValueError(f"--plot {path}: this file cannot be written; choose another")
-    if not find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib; run `pip install matplotlib`")
 
 
 def plot(results: dict[str, Any], path: Path) -> None:

@@ -6,6 +6,7 @@ ibm-granite/granite-3.1-1b-a400m-instruct (Apache 2.0), over 2,048 tokens of Eng
 
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,11 +49,18 @@ def popularity(kind: str, num_experts: int, generator: torch.Generator) -> torch
 
 def load(routing: str) -> Recording | None:
     """Return the recording that `--routing` names, or None for a synthetic kind."""
-    if routing in SYNTHETIC:
-        return None
+    return None if routing in SYNTHETIC else load_recording(routing, SYNTHETIC)
+
+
+def load_recording(routing: str, other_kinds: Sequence[str]) -> Recording:
     built_in = Path(__file__).with_name("granite-routing.npz")
     try:
         return _recording(_read(built_in if routing == "recorded" else Path(routing).expanduser()))
+    except OSError as error:
+        kinds = ", ".join(other_kinds)
+        raise ValueError(
+            f"--routing {routing}: {error.strerror}; give {kinds}, recorded or an .npz file"
+        ) from None
     except ValueError as error:
         raise ValueError(f"--routing {routing}: {error}") from None
 
@@ -63,8 +71,6 @@ def _read(path: Path) -> dict[str, npt.NDArray[Any]]:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
             names = arrays.files
             found = {name: np.asarray(arrays[name]) for name in names if name in _ARRAYS}
-    except OSError as error:
-        raise ValueError(f"{error.strerror}; give uniform, skewed, recorded or an .npz file") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise ValueError(f"this is not an .npz file of plain arrays ({error}); {remedy}") from None
     if "expert_ids" not in found:

@@ -12,7 +12,7 @@ import contextlib
 import os
 import time
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ class Peers:
 
     def __init__(self, group: Group, timeout: float) -> None:
         _free_departed()
-        self.gloo: Any = connect_gloo(group, timeout)
+        self.gloo = cast(Any, connect_gloo(group, timeout))  # torch's stubs lack its send and recv
         self._rank, self._size, self._timeout = group.rank, group.size, timeout
         self.processes = group._channel.processes
         self._others = [peer for peer in range(group.size) if peer != group.rank]

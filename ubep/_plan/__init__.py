@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from ubep._bench.report import check_plot
+from ubep._arguments import check_plot
 from ubep._plan import report
 from ubep._plan.model import model
 from ubep._plan.options import add_arguments

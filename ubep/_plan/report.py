@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from ubep._tables import number_table
 
 _NAMES = {"lower_bound": "Lower bound", "fast": "FAST", "spread_out": "SpreadOut", "direct": "Direct, ideal"}
 _MOST_STAGES = 24
@@ -26,17 +27,8 @@ def _title(results: dict[str, Any]) -> str:
     )
 
 
-def _table(first: str, *numbers: str) -> Table:
-    table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in numbers:
-        table.add_column(heading, justify="right")
-    for column in table.columns:
-        column.overflow = "fold"  # a narrow terminal must not cut digits off
-    return table
-
-
 def _stage_table(stages: list[dict[str, Any]]) -> Table:
-    table = _table("Stage", "Length", "Transfers", "Rows", "Network (us)", "Redistribution (us)")
+    table = number_table("Stage", "Length", "Transfers", "Rows", "Network (us)", "Redistribution (us)")
     rows = [(str(number), [stage]) for number, stage in enumerate(stages, 1)]
     if len(rows) > _MOST_STAGES:
         rows[_MOST_STAGES - 1 :] = [(f"{_MOST_STAGES}-{len(stages)}", stages[_MOST_STAGES - 1 :])]
@@ -58,7 +50,7 @@ def print_tables(results: dict[str, Any]) -> None:
         )
     else:
         console.print("No rows cross between servers, so there are no stages.")
-    table, bound = _table("Schedule", "Time (us)", "vs bound"), results["modelled_us"]["lower_bound"]
+    table, bound = number_table("Schedule", "Time (us)", "vs bound"), results["modelled_us"]["lower_bound"]
     for name, us in results["modelled_us"].items():
         table.add_row(_NAMES[name], f"{us:,.1f}", f"{us / bound:.3f}x" if bound else "")
     console.print(table)

@@ -97,7 +97,7 @@ class Pod:
 
     def _check(self, status: int) -> None:
         if status != 0:
-            raise self._raised or RuntimeError(ffi.string(self._library.ubep_pod_error()).decode())
+            raise self._raised or ValueError(ffi.string(self._library.ubep_pod_error()).decode())
 
     def _slices(self) -> list[Slice]:
         @functools.cache

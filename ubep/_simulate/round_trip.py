@@ -20,16 +20,22 @@ from ubep.scheduler._plan import Choices, Plan, make_plan
 from ubep.scheduler._roles import Roles
 
 _BACKEND = BACKENDS["ascend-sim"]
+NUM_CORES = 48
 _TIMEOUT = 1.0  # of modelled time
 # Not a protocol of `Buffer`: the three groups, with a fence between each row and its flag.
 FENCED = "fenced"
+# Each row holds its sender until it has landed, for 2.8 us, and the role split must know.
+_FENCED_PROFILE = dataclasses.replace(
+    _BACKEND.profile,
+    costs=dataclasses.replace(_BACKEND.profile.costs, per_byte=2.8 / 14336, least_row_bytes=14336),
+)
 
 
 @dataclass(frozen=True)
 class Variant:
     protocol: str
     mapper: str = "segments"
-    cores: int = 48
+    cores: int = NUM_CORES
     roles: Roles | None = None  # None takes the scheduler's
     scaled: Mapping[str, float] = field(default_factory=dict)  # factors for some constants
 
@@ -49,8 +55,9 @@ def make_plans(workload: Workload, variant: Variant) -> list[Plan]:
     choices = Choices(
         "dc" if is_fenced else variant.protocol, variant.mapper, variant.cores, _TIMEOUT, variant.roles
     )
+    profile = _FENCED_PROFILE if is_fenced else _BACKEND.profile
     plans = [
-        make_plan(rank, workload.topology, workload.case.shapes, _BACKEND.profile, choices)
+        make_plan(rank, workload.topology, workload.case.shapes, profile, choices)
         for rank in range(workload.case.ranks)
     ]
     return [dataclasses.replace(plan, atomic_blocks=False) for plan in plans] if is_fenced else plans
@@ -100,7 +107,7 @@ class _Rank:
         }
 
 
-def round_trip(
+def time_round_trip(
     workload: Workload,
     variant: Variant,
     traced: int | None = None,

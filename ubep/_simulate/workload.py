@@ -45,7 +45,7 @@ class Case:
 def _batches(case: Case) -> list[Batch]:
     shapes, generator = case.shapes, torch.Generator().manual_seed(case.seed)
     tokens, experts = shapes.max_tokens, shapes.num_experts
-    recording = None if case.routing in SYNTHETIC else routing.load(case.routing)
+    recording = None if case.routing in SYNTHETIC else routing.load_recording(case.routing, SYNTHETIC)
     chances = torch.ones(experts)
     if case.routing == "hot":
         chances[torch.randperm(experts, generator=generator)[: -(-experts // HOT_ONE_IN)]] = HOT_CHANCE

@@ -57,6 +57,7 @@ def native_plan(plan: Plan) -> Any:
         "num_workers": plan.num_workers,
         "num_metadata": plan.roles.num_metadata,
         "first_sender": plan.roles.first_sender,
+        "num_reorderers": plan.roles.num_reorderers,
         "segment_ends": ends + ends[-1:] * (constants.UBEP_MAX_SEGMENTS - len(ends)),
         "timeout_ns": round(plan.timeout * 1e9),
         "last_call": plan.last_call,

@@ -40,8 +40,8 @@ PROFILES = {
         quants=("int8", "fp8"),
         costs=Costs(per_expert=0.002, per_byte=1e-4, metadata_start=0.2, send_start=0.2),
     ),
-    # The 512-byte block and the choice of protocol are the UBEP paper's. The costs are estimates from the
-    # published rates of one vector core, not measurements.
+    # The 512-byte block is the UBEP paper's. The protocol and the costs come from `ubep simulate`'s sweeps
+    # and timelines, so they are modelled, not measured.
     "ascend": Profile(
         line_bytes=512,
         flag_bytes=32,
@@ -49,7 +49,16 @@ PROFILES = {
         protocol="sp",
         workers=None,
         quants=("int8",),
-        costs=Costs(per_expert=0.2, per_byte=5e-5, metadata_start=3.0, send_start=3.0),
+        costs=Costs(
+            per_expert=0.1,
+            per_byte=7.7e-5,
+            metadata_start=11.5,
+            send_start=9.5,
+            least_row_bytes=12288,
+            per_peer=0.55,
+            per_placed_byte=4e-5,
+            per_link_byte=1 / 196e3,
+        ),
     ),
     # NCCL relies on the same 128-byte block on NVLink. A flag takes a lane's whole access, which keeps the
     # payload aligned. The costs are estimates for one warp, not measurements.

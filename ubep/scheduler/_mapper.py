@@ -21,11 +21,16 @@ def map_destinations(mapper: str, topology: Topology, rank: int, senders: int) -
     peers = [(rank + step) % size for step in range(1, size)]
     if mapper == "natural":
         return Mapping((*peers, rank), (len(peers),))
-    # The longest round trips start first.
-    peers.sort(key=lambda peer: -hop(topology, rank, peer))
+    classes: list[list[int]] = []
+    nearer_and_lower = 0
+    for distance in sorted({hop(topology, rank, peer) for peer in peers}):
+        members = [peer for peer in peers if hop(topology, rank, peer) == distance]
+        # Neighbours have the same members in the same order, so here too each starts one further on.
+        start = nearer_and_lower % len(members)
+        classes.insert(0, members[start:] + members[:start])  # the longest round trips start first
+        nearer_and_lower += sum(peer < rank for peer in members)
+    peers = list(itertools.chain(*classes))
     if mapper == "transposed":
         columns = (peers[sender::senders] for sender in range(senders))
         return Mapping((*itertools.chain(*columns), rank), (len(peers),))
-    classes = itertools.groupby(peers, key=lambda peer: hop(topology, rank, peer))
-    ends = tuple(itertools.accumulate(len(list(members)) for _, members in classes))
-    return Mapping((*peers, rank), ends or (0,))
+    return Mapping((*peers, rank), tuple(itertools.accumulate(map(len, classes))) or (0,))

@@ -71,11 +71,11 @@ def protocols_to_try(asked: str, profile: Profile) -> tuple[str, ...]:
 def make_plan(rank: int, topology: Topology, shapes: Shapes, profile: Profile, choices: Choices) -> Plan:
     size, workers = num_ranks(topology), choices.workers
     if choices.protocol == "bsp":
-        block_bytes, roles = 0, Roles(num_metadata=workers, first_sender=0)
+        block_bytes, roles = 0, Roles(num_metadata=workers, first_sender=0, num_reorderers=workers)
     else:
         row_bytes = shapes.hidden * shapes.dtype.itemsize
-        load = Load(shapes.num_experts, shapes.max_tokens * shapes.top_k, row_bytes)
-        block_bytes, roles = profile.atomic_bytes, split_roles(workers, size, load, profile.costs)
+        load = Load(size, shapes.num_experts, shapes.max_tokens * shapes.top_k, row_bytes)
+        block_bytes, roles = profile.atomic_bytes, split_roles(workers, load, profile.costs)
     roles = choices.roles or roles
     mapping = map_destinations(choices.mapper, topology, rank, workers - roles.first_sender)
     return Plan(

@@ -1,4 +1,4 @@
-"""The split of a rank's workers between counting and sending."""
+"""The split of a rank's workers between counting, sending and reordering."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,40 +6,62 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class Costs:
-    """One worker's times in the UBEP paper's cost model, in microseconds."""
+    """One worker's times in microseconds. The first four are the UBEP paper's cost model."""
 
     per_expert: float  # beta
     per_byte: float  # alpha, for a row of one byte
     metadata_start: float  # b1
     send_start: float  # b2
+    least_row_bytes: int = 0  # a narrower row takes a worker as long
+    per_peer: float = 0.0  # to pick out a destination's tokens
+    per_placed_byte: float = 0.0
+    per_link_byte: float = 0.0  # for all senders together
 
 
 class Load(NamedTuple):
+    num_ranks: int
     num_experts: int
     num_slots: int
     row_bytes: int
 
 
 class Roles(NamedTuple):
-    """Workers [0, num_metadata) count and workers [first_sender, n) send; the two may overlap."""
+    """Workers [0, num_metadata) count, [first_sender, n) send and [0, num_reorderers) reorder."""
 
     num_metadata: int
     first_sender: int
+    num_reorderers: int
 
 
-def finish_time(roles: Roles, workers: int, load: Load, costs: Costs) -> float:
-    """When the slower group has sent everything."""
-    metadata = costs.per_expert * load.num_experts / roles.num_metadata + costs.metadata_start
-    send = (
-        costs.per_byte * load.row_bytes * load.num_slots / (workers - roles.first_sender) + costs.send_start
-    )
-    return metadata + send if roles.first_sender < roles.num_metadata else max(metadata, send)
+def finish_time(roles: Roles, workers: int, load: Load, costs: Costs, *, with_link: bool = True) -> float:
+    size = max(load.row_bytes, costs.least_row_bytes) * load.num_slots
+    link = costs.per_link_byte * load.row_bytes * load.num_slots if with_link else 0
+    counting = costs.per_expert * load.num_experts + costs.per_peer * load.num_ranks
+    sending = costs.per_byte * size + costs.per_peer * min(load.num_ranks, load.num_slots)
+    metadata = costs.metadata_start + counting / roles.num_metadata
+    send = costs.send_start + max(sending / (workers - roles.first_sender), link)
+    reorder = costs.per_placed_byte * size / roles.num_reorderers
+    if roles.num_reorderers <= roles.first_sender:
+        return max(metadata + reorder, send)
+    return (metadata + send if roles.first_sender < roles.num_metadata else max(metadata, send)) + reorder
 
 
-def split_roles(workers: int, num_ranks: int, load: Load, costs: Costs) -> Roles:
-    """The fastest of the paper's splits, or all workers sending where even one is too many to spare.
+def split_roles(workers: int, load: Load, costs: Costs) -> Roles:
+    """The fastest of three kinds of split.
 
-    A header is one worker's job, so more metadata workers than ranks would idle.
+    In the paper's, all workers reorder once they have counted or sent. Where even one worker is too many to
+    spare, all send. Where the link holds the senders up, a group that only counts and reorders works under
+    that time. A header is one worker's job, so more metadata workers than ranks would idle.
     """
-    apart = [Roles(count, count) for count in range(1, min(workers - 1, num_ranks) + 1)]
-    return min([*apart, Roles(1, 0)], key=lambda roles: finish_time(roles, workers, load, costs))
+    ranks = load.num_ranks
+    splits = [Roles(count, count, workers) for count in range(1, min(workers - 1, ranks) + 1)]
+    splits.append(Roles(1, 0, workers))
+    if ranks > 1 and costs.per_placed_byte:
+        splits += [Roles(min(count, ranks), count, count) for count in range(1, workers)]
+    # Many splits keep up with the link. The quickest without it has the most to spare for narrower rows.
+    return min(
+        splits,
+        key=lambda roles: [
+            finish_time(roles, workers, load, costs, with_link=link) for link in (True, False)
+        ],
+    )
