@@ -24,11 +24,12 @@ class Dispatch {
       flag_headers(call_, plan_.num_metadata);
       if (call_.leads() && !publish_sums(call_)) return false;
       if (!call_.barrier(1)) return false;
+      if (!reorders()) return true;
     } else {
       send_headers();
       if constexpr (!Policy::kMarkers) drain_and_flag_headers(call_, plan_.num_metadata);
       send_rows();
-      if (worker_.index() >= plan_.num_reorderers) return true;
+      if (!reorders()) return true;
       if (call_.leads() && !publish_sums(call_)) return false;
       if (!call_.await(call_.context.sums(), 1, UBEP_SUMS)) return false;
     }
@@ -40,6 +41,7 @@ class Dispatch {
   }
 
  private:
+  UBEP_FN bool reorders() const { return worker_.index() < plan_.num_reorderers; }
   UBEP_FN Words prefix() const { return sums_.from(call_.layout.sums_prefix); }
   UBEP_FN Cells cells(Address window) const {
     return call_.context.dispatch_cells(window, call_.parity(), int(call_.args.format));

@@ -177,9 +177,11 @@ UBEP_FN void write_counts(Call<Worker>& call, const typename Worker::Words& pref
 template <class Worker>
 UBEP_FN void zero_counts(Call<Worker>& call) {
   const int experts = num_local_experts(call);
-  const typename Worker::Words counts = call.worker.draft(2 * experts);
-  for (int expert = 0; expert < experts; ++expert) set_pair(counts, 2 * expert, 0);
+  const int by_source = call.args.source_counts != 0 ? experts * call.plan.num_ranks : 0;
+  const typename Worker::Words zeros = call.worker.draft(greater(2 * experts, by_source));
+  for (int word = 0; word < greater(2 * experts, by_source); ++word) zeros.set(word, 0);
   call.worker.write(call.args.counts, 2 * experts);
+  if (by_source > 0) call.worker.write(call.args.source_counts, by_source);
 }
 
 }  // namespace ubep

@@ -113,7 +113,7 @@ class Inbox {
   UBEP_FN bool empty() const { return rows_.begin == rows_.end; }
   UBEP_FN int source() const { return source_; }
 
-  // -1 if the source's bitmap does not bear out its count of rows.
+  // -1 if the source's count of rows is too large, or its bitmap does not bear that out.
   UBEP_FN int next() {
     if (rows_.begin >= source_end_) open();
     const int token = tokens_.next();
@@ -158,8 +158,9 @@ class Inbox {
       call_.worker.settle();
     }
     const Words bitmap = headers_.row(source_ - fetched_.begin).from(layout.header_bitmap);
-    tokens_ = Bits<Worker>(bitmap, call_.plan.max_tokens);
-    tokens_.skip(rows_.begin - before(source_));
+    const int first = before(source_), tokens = call_.plan.max_tokens;
+    tokens_ = Bits<Worker>(bitmap, source_end_ - first > tokens ? 0 : tokens);
+    tokens_.skip(rows_.begin - first);
   }
 
   Call<Worker>& call_;

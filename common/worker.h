@@ -18,9 +18,9 @@
 // no real expert, or repeats a rank within its token.
 //   load_routing(call, keep)    one pass over the ids; returns the first slot with a bad id, or -1. If `keep`
 //                               is not 0, writes each slot's expert, or kNone, there
-//   count_below(pivots)         how many keys lie below each pivot, by index; valid until the next routing
-//   verb select_tokens(key)          a bit for each token that has that key count_experts(experts, tokens)
-//   the slots of each of these experts among the first `tokens` tokens;
+//   count_below(pivots)         for each pivot, the keys below it; valid until the next routing verb
+//   select_tokens(key)          a bit for each token that has that key
+//   count_experts(experts, tokens)  the slots of each of these experts among the first `tokens` tokens;
 //                               the caller may change the result
 //   experts_of(token)           its top_k experts, or kNone
 //   prefix_sum(table, shape, out)  exclusive sums down each column in turn, then the total, which it returns

@@ -36,7 +36,7 @@ REMOVALS = {
     "payload where a flag will be": Removal(
         "common/layout.h",
         {"dispatch_half_cells()), layout.trailer": "dispatch_half_cells()).narrower(format), layout.trailer",
-         "UBEP_FN Strip from(": "Strip narrower(int by) { return {first, stride - 512 * by}; } Strip from("},
+         "UBEP_FN Strip from(": "Strip narrower(int by) { return {first, stride - 128 * by}; } Strip from("},
         "cpu", test_payloads.test_call_numbers_in_old_rows_are_no_flags_for_narrower_rows, {},
     ),
     "a flag ahead of its data": Removal(

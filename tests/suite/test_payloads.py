@@ -93,14 +93,13 @@ def test_formats_share_the_window(group, backend, protocol):
 
 @pytest.mark.ranks(2)
 def test_call_numbers_in_old_rows_are_no_flags_for_narrower_rows(group, backend):
-    setup = Setup(num_experts=2, hidden=8192, max_tokens=16, workers=1)
+    setup = Setup(num_experts=2, hidden=8192, max_tokens=64, workers=1)
     with setup.buffer(group, backend, "tff") as ep:
-        for call in range(1, 9, 4):
-            for upcoming in (call + 2, call + 3):
-                dispatch(ep, group, with_words(setup.inputs([16, 16]), upcoming))
-            # A rank with nothing to send polls its cells while the other is still quantising.
-            for tokens in ([16, 0], [0, 16]):
-                dispatch(ep, group, setup.inputs(tokens, call), "int8")
+        for upcoming in (3, 4):
+            dispatch(ep, group, with_words(setup.inputs([64, 64]), upcoming))
+        # A rank with nothing to send polls its cells while the other is still quantising.
+        for tokens in ([64, 0], [0, 64]):
+            dispatch(ep, group, setup.inputs(tokens, 1), "int8")
 
 
 @pytest.mark.ranks(2)

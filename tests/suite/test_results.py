@@ -195,7 +195,7 @@ def test_auto_names_what_it_chose(group, backend):
 
 @pytest.mark.ranks(3)
 @pytest.mark.launches
-@pytest.mark.parametrize("protocol", ["tff", "dc", "sp"])
+@every_protocol
 @pytest.mark.parametrize("roles", [(1, 2, 2), (2, 2, 4), (3, 0, 4)], ids=str)
 def test_any_split_of_the_roles_with_more_rows_than_a_worker_polls_at_once(group, backend, protocol, roles):
     setup = Setup(num_experts=3 * 100, hidden=64, top_k=4, max_tokens=200, workers=4)
