@@ -26,6 +26,7 @@ cd "$scratch/elsewhere"
 echo "== The wheel, with the required packages alone"
 python -m pip install --quiet "$scratch"/dist/*.whl
 ubep bench --backend cpu --routing recorded --shape 8x256 --seconds 0
+ubep simulate --ranks 4 --protocol auto
 
 echo "== The wheel, under mpirun"
 python -m pip install --quiet mpich mpi4py
@@ -35,4 +36,4 @@ echo "== The git URL, under mpirun"
 python -m pip uninstall --quiet --yes ubep
 python -m pip install --quiet "git+$url"
 rm -rf "$scratch/source"
-mpirun -n 2 python -m ubep bench
+mpirun -n 2 python -m ubep bench --shape 8x256 --seconds 0

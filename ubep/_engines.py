@@ -14,13 +14,13 @@ from ubep._channels import StoreChannel, own_store
 from ubep._checks import whole_number
 from ubep._errors import CommError
 from ubep._exchange.fabric import mover_shapes
+from ubep._exchange.routed import RoutedEngine
 from ubep._group import Group
 from ubep._settings import Settings
 from ubep._together import on_every_rank
 from ubep.backends._in_torch import widest_row
 from ubep.backends._library import COLLECTIVE, Backend, Device, backend_for, describe
 from ubep.backends._native import NativeEngine
-from ubep.backends._routed import RoutedEngine
 from ubep.backends._streamed import StreamedEngine
 from ubep.backends._teardown import free_dropped
 from ubep.scheduler._devices import on_links

@@ -3,8 +3,8 @@
 import torch
 
 from ubep import reference
+from ubep._exchange.routed import RoutedEngine
 from ubep.backends._native import NativeEngine
-from ubep.backends._routed import RoutedEngine
 from ubep.scheduler._plan import Shapes
 
 _ROUNDS = 4  # each half of the window twice

@@ -1,8 +1,6 @@
 // The C interface, compiled into every back end's library.
-#include <exception>
-#include <string>
-
 #include "common/host/backend.h"
+#include "common/host/guarded.h"
 #include "common/host/make_layout.h"
 #include "common/host/notice.h"
 
@@ -11,22 +9,7 @@ struct ubep_buffer {
   std::unique_ptr<ubep::host::Backend> backend;
 };
 
-namespace {
-
-thread_local std::string last_error;
-
-template <class Body>
-int guarded(Body body) {
-  try {
-    body();
-    return 0;
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return UBEP_ERROR;
-  }
-}
-
-}  // namespace
+using ubep::host::guarded, ubep::host::last_error;
 
 const char* ubep_error() { return last_error.c_str(); }
 

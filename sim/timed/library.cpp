@@ -1,6 +1,7 @@
 // One buffer on every die of a pod, behind the C interface.
 #include "ascend_c/launch.h"
 #include "ascend_c/make_staging.h"
+#include "common/host/guarded.h"
 #include "common/host/make_layout.h"
 #include "sim/tensors.h"
 #include "sim/timed/fenced.h"
@@ -8,19 +9,6 @@
 
 namespace ubep::sim::timed {
 namespace {
-
-thread_local std::string last_text;
-
-template <class Body>
-int guarded(Body body) {
-  try {
-    body();
-    return 0;
-  } catch (const std::exception& error) {
-    last_text = error.what();
-    return UBEP_ERROR;
-  }
-}
 
 struct Rank {
   Context context;
@@ -90,11 +78,11 @@ class Buffers {
 }  // namespace
 }  // namespace ubep::sim::timed
 
-using ubep::sim::timed::Buffers, ubep::sim::timed::guarded, ubep::sim::timed::last_text;
+using ubep::host::guarded, ubep::sim::timed::Buffers;
 
 static Buffers& buffers(ubep_pod* pod) { return *reinterpret_cast<Buffers*>(pod); }
 
-const char* ubep_pod_error() { return last_text.c_str(); }
+const char* ubep_pod_error() { return ubep::host::last_error.c_str(); }
 
 int ubep_pod_create(const ubep_constants* constants, const ubep_plan* plans, const ubep_tables* tables,
                     const uint8_t* hops, int fenced, ubep_pod** pod) {
@@ -117,6 +105,7 @@ const ubep_slice* ubep_pod_slices(ubep_pod* pod, uint64_t* count) {
 }
 
 const char* ubep_pod_site(ubep_pod* pod, int site) {
-  last_text = buffers(pod).pod.sites[uint32_t(site)].describe();
-  return last_text.c_str();
+  thread_local std::string text;
+  text = buffers(pod).pod.sites[uint32_t(site)].describe();
+  return text.c_str();
 }
