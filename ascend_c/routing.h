@@ -217,8 +217,9 @@ class Routing {
     for (int earlier = pitch_; earlier < padded(); earlier += pitch_) {
       const int count = padded() - earlier;
       vector::add(differs, keys.from(earlier * kWordBytes), negated, count);
-      vector::non_zero(differs, count);
       vector::multiply(first_of_its_kind.from(earlier * kWordBytes), differs, count);
+      // A product of eight differences cannot overflow.
+      if (earlier % (8 * pitch_) == 0 || count == pitch_) vector::non_zero(first_of_its_kind, padded());
     }
     vector::shift(keys, keys, -none, padded());
     vector::multiply(keys, first_of_its_kind, padded());

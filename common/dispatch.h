@@ -77,9 +77,8 @@ class Dispatch {
   UBEP_FN int send_to_one_rank(const Share& share) {
     const int rank = call_.rank_of_key(share.key);
     const Cells theirs = cells(call_.window(rank));
-    Bits<Worker> tokens(worker_.select_tokens(share.key), call_.num_tokens());
-    tokens.skip(share.skip);
-    Outbox<Worker> outbox(call_, rank, tokens);
+    const Bits<Worker> tokens(worker_.select_tokens(share.key), call_.num_tokens());
+    Outbox<Worker> outbox(call_, rank, tokens, share.skip);
     int sent = 0;
     for (; sent < share.rows && !outbox.empty(); ++sent) {
       const Words trailer = worker_.draft(theirs.trailer.words());
@@ -90,13 +89,12 @@ class Dispatch {
   }
 
   UBEP_FN bool place_local_rows() {
-    Bits<Worker> tokens(worker_.select_tokens(plan_.num_ranks - 1), call_.num_tokens());
+    const Bits<Worker> tokens(worker_.select_tokens(plan_.num_ranks - 1), call_.num_tokens());
     // Counted from the other end, so that the longer slices here and in the inbox fall on different workers.
     const Range rows =
         slice(tokens.count(), plan_.num_reorderers, plan_.num_reorderers - 1 - worker_.index());
     if (rows.begin == rows.end) return true;
-    tokens.skip(rows.begin);
-    Outbox<Worker> outbox(call_, plan_.rank, tokens);
+    Outbox<Worker> outbox(call_, plan_.rank, tokens, rows.begin);
     const Words trailer = worker_.scratch().from(kScratchTrailer);
     for (int row = rows.begin; row < rows.end; ++row) {
       if (!place(trailer, plan_.rank, outbox.load(trailer))) return false;

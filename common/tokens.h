@@ -51,15 +51,16 @@ class Bits {
   uint32_t rest_ = 0;
 };
 
-// This rank's tokens for one destination, from wherever `tokens` stands, each with its trailer.
+// This rank's tokens for one destination, after the first `skip`, each with its trailer.
 template <class Worker>
 class Outbox {
  public:
   using Words = typename Worker::Words;
 
-  UBEP_FN Outbox(Call<Worker>& call, int destination, const Bits<Worker>& tokens)
+  UBEP_FN Outbox(Call<Worker>& call, int destination, const Bits<Worker>& tokens, int skip)
       : call_(call), experts_(call.experts(destination)), tokens_(tokens) {
-    if (!empty()) ordinals_ = call.worker.count_experts(experts_, tokens_.peek());
+    tokens_.skip(skip);
+    if (!empty()) ordinals_ = call.worker.count_experts(experts_, skip == 0 ? 0 : tokens_.peek());
   }
 
   UBEP_FN bool empty() { return tokens_.peek() < 0; }

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Print one rank's window on Ascend and its dispatch output, beside what CANN's published formula requires."""
+"""Print one rank's window on Ascend and its dispatch output, beside CANN's published formula."""
 
 import torch
 

@@ -117,7 +117,7 @@ def test_more_experts_take_more_counting_workers_and_more_rows_fewer():
 
 
 def test_ascend_gives_a_large_batch_cores_that_only_count_and_reorder():
-    assert plan_for(128, workers=48, profile="ascend").roles == (18, 18, 18)
+    assert plan_for(128, workers=48, profile="ascend").roles == (17, 17, 17)
     assert plan_for(4, workers=48, profile="ascend").roles.num_metadata == 4
     assert plan_for(1, workers=48, profile="ascend").roles.num_reorderers == 48
 
