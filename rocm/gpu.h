@@ -85,7 +85,7 @@ struct Gpu {
     return __hip_atomic_fetch_or(word(at), value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
   }
 
-  #ifdef __gfx90a__
+#ifdef __gfx90a__
   static constexpr int kTickNs = 40;
 #else
   static constexpr int kTickNs = 10;

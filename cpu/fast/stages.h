@@ -139,7 +139,8 @@ class Decomposition {
   void lower_threshold(int rows, int unreached) {
     int64_t best = 0;
     for (int next = 0; next < rows; ++next) {
-      for (int index = 0; index < unreached; ++index) best = std::max(best, room(queue_[next], unreached_[index]));
+      for (int index = 0; index < unreached; ++index)
+        best = std::max(best, room(queue_[next], unreached_[index]));
       for (int index = 0; index < num_free_; ++index) best = std::max(best, room(queue_[next], free_[index]));
     }
     threshold_ = std::min(best, threshold_ - 1 - threshold_ / 16);
