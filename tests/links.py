@@ -5,8 +5,6 @@ import collections
 import torch
 from rounds import BACKENDS, Setup, on_device, together
 
-import ubep
-
 TORN = (
     "If test_every_link_is_exact_behind_barriers passes, the link tears blocks: part of an aligned 512-byte "
     "write became visible before the rest. Then tff, dc and sp can give wrong rows without any error, time "
@@ -54,7 +52,8 @@ def hammer(group, backend, protocol, meaning, timeout=10.0):
         try:
             wrong = wrong_rows(ep, group, rounds)
             found = ", ".join(f"{rows} wrong rows from rank {peer}" for peer, rows in wrong.items())
-        except ubep.CommError as error:
+        # A model may also object to what follows from a torn trailer, such as two stores to one cell.
+        except RuntimeError as error:
             found = f"an error in calls that were correct: {error}"
     if found:
         raise AssertionError(f"{protocol} gave rank {group.rank} {found}.\n{meaning}")

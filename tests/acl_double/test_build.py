@@ -47,7 +47,7 @@ def test_a_failed_compile_is_an_error_only_if_the_back_end_is_named(tmp_path):
 
 def test_an_empty_list_builds_no_accelerator(tmp_path):
     assert build(tmp_path, ASCEND_HOME_PATH=HOME, UBEP_BACKENDS="").returncode == 0
-    assert libraries(tmp_path) == {"fast", "cpu", "ascend_sim", "simt_sim"}
+    assert libraries(tmp_path) == {"fast", "cpu", "ascend_sim", "timed", "simt_sim"}
 
 
 @pytest.mark.parametrize(
