@@ -94,6 +94,7 @@ ubep_buffer* set_up(Job& job, int rank) {
                        3,
                        bsp ? 3 : 1,
                        bsp ? 0 : 1,
+                       1 + rank,  // reorderers
                        {kRanks - 1, kRanks - 1, kRanks - 1},
                        60'000'000'000,
                        0};
