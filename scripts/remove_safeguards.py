@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent
 # The units that hold the protocol.
 KERNELS = ("cpu/backend.cpp", "ascend_c/kernels.asc")
 # A race shows only under some schedules.
-ATTEMPTS = 10
+ATTEMPTS = 40
 
 
 class Folders:
