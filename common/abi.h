@@ -16,8 +16,9 @@ enum { UBEP_FP8_CHANNELS = 128 };  // that share a scale
 // payload.
 enum { UBEP_SCALES_ALIGNMENT = 32, UBEP_LEAST_PAYLOAD = 256 };
 enum { UBEP_PACKED, UBEP_PADDED, UBEP_TOKENS };
-// A split call is two launches: the start sends, and the finish receives.
-enum { UBEP_WHOLE, UBEP_START, UBEP_FINISH };
+// A split call is two launches: the start sends, and the finish receives. A relay's dispatch may divide its
+// start further: it sends rows ahead, in any number of launches with a mask each, and then announces them.
+enum { UBEP_WHOLE, UBEP_START, UBEP_FINISH, UBEP_AHEAD, UBEP_ANNOUNCE };
 enum { UBEP_LENT_REGIONS = 2 };
 enum { UBEP_TFF, UBEP_DC, UBEP_SP, UBEP_BSP };
 enum { UBEP_PREPARE, UBEP_DISPATCH, UBEP_COMBINE };
@@ -71,6 +72,9 @@ typedef struct {
   int32_t lent_rows;          // in each region that a rank can lend
   int32_t
       header_parts;  // a header is so many, each for a slice of the tokens, which workers list side by side
+  // If not 0, the ranks are relays and each part is a band of at most so many tokens. Rows then lie by band
+  // first, and by rank second, and each such pair counts as a source.
+  int32_t band_tokens;
   int32_t num_workers;
   int32_t num_metadata;    // workers [0, num_metadata) send the headers
   int32_t first_sender;    // workers [first_sender, num_workers) send the rows
@@ -134,11 +138,14 @@ typedef struct {
   // receiver's.
   uint64_t backward, expert_rows;
   uint64_t lent;  // `x` is this lent region, counted from 1
+  // Of a relay's dispatch: int32 [header_parts + 1], where each band's tokens start; and the bytes from one
+  // row of `x` to the next.
+  uint64_t band_starts, x_pitch;
 
   // What only CANN's and DeepEP's calls have, each off at 0.
   uint64_t waits;          // int64 [num_ranks]: gains the microseconds waited for each rank's header
-  uint64_t source_counts;  // int32 [local experts, num_ranks]: gets the inclusive prefix sums of the rows
-  uint64_t source_rows;    // int32 [num_ranks]: gets those of the tokens that arrive
+  uint64_t source_counts;  // int32 [local experts, sources]: gets the inclusive prefix sums of the rows
+  uint64_t source_rows;    // int32 [sources]: gets those of the tokens that arrive
   // Ids from num_experts up, in this order, which are never sent. In combine their rows are: none; the
   // token's row of `own_x`; and its row of `const_rows`, fp32 [const_experts, num_tokens, hidden].
   uint64_t zero_experts, copy_experts, const_experts;
@@ -188,7 +195,8 @@ int ubep_describe(int device, ubep_device* out);
 uint64_t ubep_window_bytes(const ubep_plan* plan);
 // GPUs and their simulator only: the device memory that a buffer takes for rows on their way.
 uint64_t ubep_staging_bytes(const ubep_plan* plan);
-// A handle starts with the layout's offsets, as int64, and then each slot's expert or -1, as int32.
+// A handle starts with the layout's offsets, as int64, then each slot's expert or -1, and then each local
+// slot's row, as int32. With zeros after that, a lone rank's combine sums any rows.
 uint64_t ubep_handle_words(uint64_t num_offsets, uint64_t num_slots, uint64_t capacity);
 
 // Set-up is create, exchange the IPC handles, connect, barrier. Where a window must outlive its peers'

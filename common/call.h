@@ -35,7 +35,7 @@ class Call {
       : worker(self), context(buffer), plan(buffer.plan), layout(buffer.layout), args(arguments) {}
 
   // False if the buffer has failed already. The number then stands still, so that it never laps the
-  // few bits of it that an error word holds. Both launches of a split call have the same number.
+  // few bits of it that an error word holds. All launches of a call have the same number.
   UBEP_FN bool begin() {
     const Address own = context.calls().at(worker.index());
     const Words last = worker.read(kCallStage, own, 2);
@@ -57,7 +57,7 @@ class Call {
   UBEP_FN int num_tokens() const { return int(args.num_tokens); }
   UBEP_FN bool is_whole() const { return args.part == UBEP_WHOLE; }
   UBEP_FN bool sends() const { return args.part != UBEP_FINISH; }
-  UBEP_FN bool receives() const { return args.part != UBEP_START; }
+  UBEP_FN bool receives() const { return is_whole() || args.part == UBEP_FINISH; }
   UBEP_FN Handle handle() const { return handle_of(plan, args); }
   UBEP_FN const Words& head() const { return head_; }  // of a handle that an earlier call has written
   UBEP_FN Strided rows_of_x() const { return context.rows_of_x(args); }
@@ -125,11 +125,12 @@ class Call {
   // Restarts the deadline: something has arrived.
   UBEP_FN void progress() { stalled_ = false; }
 
-  // Waits for `count` messages. Parts of headers come from each rank in turn, all others from this one.
+  // Waits for `count` messages. Parts of headers come from their ranks, all others from this one.
   UBEP_FN bool await(const Strided& messages, int count, int phase) {
     int arrived = 0;
     while ((arrived += worker.poll_flags(messages.from(arrived), count - arrived, number_)) < count) {
-      if (!keep_waiting(phase, phase == UBEP_HEADERS ? arrived / plan.header_parts : plan.rank)) return false;
+      if (!keep_waiting(phase, phase == UBEP_HEADERS ? context.rank_of_part(arrived) : plan.rank))
+        return false;
     }
     progress();
     return true;

@@ -22,17 +22,19 @@ class Dispatch {
   UBEP_FN bool reorders() const { return worker_.index() < call_.num_receivers(); }
 
   UBEP_FN bool send() {
-    const int sender = worker_.index() - plan_.first_sender;
+    const int sender = call_.args.part == UBEP_ANNOUNCE ? -1 : worker_.index() - plan_.first_sender;
+    const bool announces = call_.args.part != UBEP_AHEAD;
     if (plan_.by_token != 0 && sender >= 0) expect_token(token_in_turn(sender));
     if ((sender >= 0 || worker_.index() < plan_.num_metadata) && !load_routing()) return false;
     if constexpr (Policy::kBarriers) {
       send_rows(sender);
+      if (!announces) return true;
       send_headers();
       if (!call_.barrier(0)) return false;
       flag_headers(call_, plan_.num_workers);
     } else {
-      send_headers();
-      if (!flags_at_once<Policy>(call_)) drain_and_flag_headers(call_, plan_.num_metadata);
+      if (announces) send_headers();
+      if (announces && !flags_at_once<Policy>(call_)) drain_and_flag_headers(call_, plan_.num_metadata);
       send_rows(sender);
       // It may re-arm a cell that it has written itself.
       if (Policy::kRearms && sender >= 0 && reorders() && sends_own_rows(call_)) worker_.drain();
@@ -66,7 +68,9 @@ class Dispatch {
     const Words id =
         call_.read_now(kExpertStage, Strided{call_.args.expert_ids, call_.args.id_bytes}.at(slot), words);
     const int64_t value = words == 1 ? int32_t(id.get(0)) : int64_t(get_pair(id, 0));
-    return call_.fail({UBEP_BAD_EXPERT, UBEP_ROUTING, plan_.rank, value, slot});
+    // Only where each band has its most tokens, or none, does a relay's kernel get ids unchecked.
+    const int slots = greater(int(call_.args.layout.max_tokens), 1) * plan_.top_k;
+    return call_.fail({UBEP_BAD_EXPERT, UBEP_ROUTING, plan_.rank, value, slot % slots});
   }
 
   // For the destinations in this worker's turn, farthest first.
@@ -158,7 +162,7 @@ class Dispatch {
 
   UBEP_FN void expect_token(int token) {
     const Strided rows = call_.rows_of_x();
-    if (token >= 0) worker_.expect_row(rows.at(token), int(rows.stride));
+    if (token >= 0) worker_.expect_row(rows.at(token), call_.context.bytes_of_x(call_.args));
   }
 
   Call<Worker>& call_;

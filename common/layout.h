@@ -140,13 +140,25 @@ struct Context {
   UBEP_FN Strided faults(Address base) const { return {base + layout.faults, layout.fault_stride}; }
 
   UBEP_FN int num_parts() const { return plan.num_ranks * plan.header_parts; }
-  UBEP_FN int part_tokens() const { return ceil_div(plan.max_tokens, plan.header_parts); }
+  UBEP_FN bool has_bands() const { return plan.band_tokens != 0; }
+  UBEP_FN int part_tokens() const {
+    return has_bands() ? plan.band_tokens : ceil_div(plan.max_tokens, plan.header_parts);
+  }
+  // Parts lie in the order of their rows.
+  UBEP_FN int part_of(int rank, int part) const {
+    return has_bands() ? part * plan.num_ranks + rank : rank * plan.header_parts + part;
+  }
+  UBEP_FN int rank_of_part(int index) const {
+    return has_bands() ? index % plan.num_ranks : index / plan.header_parts;
+  }
+  UBEP_FN int source_parts() const { return has_bands() ? 1 : plan.header_parts; }
+  UBEP_FN int num_sources() const { return has_bands() ? num_parts() : plan.num_ranks; }
   UBEP_FN Strided parts(Address base, int parity) const {
     return Strided{base + layout.headers, layout.header_stride}.from(parity * num_parts());
   }
   // The first part of each.
   UBEP_FN Strided headers(Address base, int parity) const {
-    return {parts(base, parity).first, layout.header_stride * uint64_t(plan.header_parts)};
+    return {parts(base, parity).first, layout.header_stride * uint64_t(source_parts())};
   }
 
   // A lone rank's rows never take its window.
@@ -177,8 +189,11 @@ struct Context {
     return {Strided{base + layout.lent, layout.lent_stride}.at(region), uint64_t(layout.row_bytes)};
   }
 
+  UBEP_FN int bytes_of_x(const ubep_call& call) const {
+    return is_quantized(call.format) ? layout.row_bytes : int(call.format.value_bytes);
+  }
   UBEP_FN Strided rows_of_x(const ubep_call& call) const {
-    return {call.x, is_quantized(call.format) ? uint64_t(layout.row_bytes) : call.format.value_bytes};
+    return {call.x, call.x_pitch != 0 ? call.x_pitch : uint64_t(bytes_of_x(call))};
   }
 
   UBEP_FN Strided calls() const { return {private_memory, uint64_t(plan.line_bytes)}; }

@@ -27,7 +27,7 @@ template <class Worker>
 UBEP_FN Address part_at(const Call<Worker>& call, int job) {
   const int parts = call.plan.header_parts;
   const Address window = call.window(call.rank_of_key(job / parts));
-  return call.context.parts(window, call.parity()).at(call.plan.rank * parts + job % parts);
+  return call.context.parts(window, call.parity()).at(call.context.part_of(call.plan.rank, job % parts));
 }
 
 // Unless `flagged`, the flag follows later, so that one drain serves all parts.
@@ -61,8 +61,17 @@ UBEP_FN void drain_and_flag_headers(Call<Worker>& call, int workers) {
 // Whether each part of a dispatch's header is sure to be one message, which can then carry its flag.
 template <class Policy, class Worker>
 UBEP_FN bool flags_at_once(const Call<Worker>& call) {
-  return Policy::kMarkers &&
-         ceil_div(call.num_tokens(), call.plan.header_parts) * call.layout.record_words <= kListWords;
+  const int most = call.context.has_bands() ? lesser(call.num_tokens(), int(call.args.layout.max_tokens))
+                                            : ceil_div(call.num_tokens(), call.plan.header_parts);
+  return Policy::kMarkers && most * call.layout.record_words <= kListWords;
+}
+
+template <class Worker>
+UBEP_FN Range tokens_of_part(Call<Worker>& call, int part) {
+  if (!call.context.has_bands()) return slice(call.num_tokens(), call.plan.header_parts, part);
+  const typename Worker::Words starts =
+      call.read_now(kExpertStage, Strided{call.args.band_starts, kWordBytes}.at(part), 2);
+  return {int(starts.get(0)), int(starts.get(1))};
 }
 
 // Lists the rows of one job, and sends that part.
@@ -74,7 +83,7 @@ UBEP_FN void send_dispatch_part(Call<Worker>& call, int job, uint64_t expected, 
   const int words = call.layout.header_records;
   const Address part = part_at(call, job);
   const Range experts = call.experts(call.rank_of_key(job / parts));
-  const Range tokens = slice(call.num_tokens(), parts, job % parts);
+  const Range tokens = tokens_of_part(call, job % parts);
   Words header = worker.new_message(at_once ? words + (tokens.end - tokens.begin) * pitch : 0);
   Listing<Words> listing{job / parts, experts, at_once ? header.from(kHeaderCounts) : call.word_per_expert(),
                          tokens, 0};

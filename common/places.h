@@ -15,7 +15,7 @@ UBEP_FN void fill_rows(Worker& worker, const Strided& tensor, Range rows, uint8_
 
 template <class Worker>
 UBEP_FN void write_counts(Call<Worker>& call, const Sums<Worker>& sums) {
-  const int experts = sums.num_experts(), ranks = call.plan.num_ranks;
+  const int experts = sums.num_experts(), sources = call.context.num_sources();
   const typename Worker::Words counts = call.worker.new_message(2 * experts);
   for (uint32_t expert = 0, count = 0; expert < uint32_t(experts); ++expert) {
     count = (call.args.layout.cumulative != 0 ? count : 0) + sums.count(int(expert));
@@ -23,24 +23,24 @@ UBEP_FN void write_counts(Call<Worker>& call, const Sums<Worker>& sums) {
   }
   call.worker.write(call.args.counts, 2 * experts);
   if (call.args.source_rows == 0) return;
-  const typename Worker::Words rows = call.worker.new_message(ranks);
-  for (int source = 0; source < ranks; ++source)
+  const typename Worker::Words rows = call.worker.new_message(sources);
+  for (int source = 0; source < sources; ++source)
     rows.set(source, sums.up_to(sums.last_part(source), kHeaderRows));
-  call.worker.write(call.args.source_rows, ranks);
+  call.worker.write(call.args.source_rows, sources);
 }
 
 // This reorderer's share of the experts.
 template <class Worker>
 UBEP_FN void write_source_counts(Call<Worker>& call, const Sums<Worker>& sums) {
-  const int ranks = call.plan.num_ranks, workers = call.num_receivers();
+  const int sources = call.context.num_sources(), workers = call.num_receivers();
   const Range share = slice(sums.num_experts(), workers, workers - 1 - call.worker.index());
   uint32_t before = 0;
   for (int expert = 0; share.begin < share.end && expert < share.end; before += sums.count(expert++)) {
     if (expert < share.begin) continue;
-    const typename Worker::Words counts = call.worker.new_message(ranks);
-    for (int source = 0; source < ranks; ++source)
+    const typename Worker::Words counts = call.worker.new_message(sources);
+    for (int source = 0; source < sources; ++source)
       counts.set(source, before + sums.up_to(sums.last_part(source), kHeaderCounts + expert));
-    call.worker.write(Strided{call.args.source_counts, uint64_t(ranks * kWordBytes)}.at(expert), ranks);
+    call.worker.write(Strided{call.args.source_counts, uint64_t(sources * kWordBytes)}.at(expert), sources);
   }
 }
 
@@ -58,8 +58,9 @@ template <class Worker>
 UBEP_FN void write_head(Call<Worker>& call, const Sums<Worker>& sums) {
   const typename Worker::Words ends = call.worker.new_message(call.plan.num_ranks);
   uint32_t runs = 0, longest = 0, end = 0;
-  for (int source = 0; source < call.plan.num_ranks; ++source) {
-    const uint32_t next = sums.up_to(sums.last_part(source), kHeaderSlots);
+  // Among relays a run is not one rank's, which only changes the order in which combine sends.
+  for (int rank = 0; rank < call.plan.num_ranks; ++rank) {
+    const uint32_t next = sums.up_to((rank + 1) * call.plan.header_parts - 1, kHeaderSlots);
     if (next <= end || next > sums.slots()) continue;
     longest = greater(longest, next - end);
     ends.set(int(runs++), end = next);
@@ -111,10 +112,10 @@ UBEP_FN void clear_unused_rows(Call<Worker>& call, const Sums<Worker>& sums) {
 template <class Worker>
 UBEP_FN void show_no_rows(Call<Worker>& call) {
   const ubep_call& args = call.args;
-  const int experts = call.num_local_experts();
+  const int experts = call.num_local_experts(), sources = call.context.num_sources();
   fill_rows(call.worker, Strided{args.counts, 2 * kWordBytes}, Range{0, experts}, 0);
-  fill_rows(call.worker, Strided{args.source_counts, kWordBytes}, Range{0, experts * call.plan.num_ranks}, 0);
-  fill_rows(call.worker, Strided{args.source_rows, kWordBytes}, Range{0, call.plan.num_ranks}, 0);
+  fill_rows(call.worker, Strided{args.source_counts, kWordBytes}, Range{0, experts * sources}, 0);
+  fill_rows(call.worker, Strided{args.source_rows, kWordBytes}, Range{0, sources}, 0);
   if (args.replays != 0) return;
   fill_rows(call.worker, Strided{args.handle, 2 * kWordBytes}, Range{0, int(args.layout.num_offsets)}, 0);
   if (args.layout.kind == UBEP_TOKENS) clear_rows(call, Range{0, int(args.layout.num_rows)}, false);

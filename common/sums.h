@@ -26,7 +26,7 @@ class Sums {
   // Checks the headers, and gives each expert its rows. It comes before all else.
   UBEP_FN bool fit_into_layout() {
     const int rank = call_.plan.rank;
-    const bool is_bounded = layout().max_tokens < uint64_t(call_.plan.max_tokens);
+    const bool is_bounded = layout().max_tokens < uint64_t(call_.plan.max_tokens) && !has_bands();
     for (int source = 0; is_bounded && source < ranks(); ++source) {
       if (const uint32_t tokens = tokens_up_to(last_part(source)); tokens > layout().max_tokens)
         return call_.fail({UBEP_OVER_TOKENS, UBEP_HEADERS, source, tokens, int64_t(layout().max_tokens)});
@@ -64,13 +64,14 @@ class Sums {
            call_.fail({UBEP_OVER_CAPACITY, UBEP_SUMS, rank, int64_t(valid), int64_t(layout().num_rows)});
   }
 
-  UBEP_FN int source_of(int part) const { return part / call_.plan.header_parts; }
-  UBEP_FN int last_part(int source) const { return (source + 1) * call_.plan.header_parts - 1; }
+  UBEP_FN int source_of(int part) const { return call_.context.rank_of_part(part); }
+  UBEP_FN int last_part(int source) const { return (source + 1) * call_.context.source_parts() - 1; }
 
   // One word of the headers, summed over the parts up to this one, which may be -1.
   UBEP_FN uint32_t up_to(int part, int word) const { return part < 0 ? 0 : running_.row(part).get(word); }
-  // Of its source alone.
+  // Of its rank alone, or a bound on that.
   UBEP_FN uint32_t tokens_up_to(int part) const {
+    if (has_bands()) return uint32_t(call_.plan.max_tokens);
     return up_to(part, kHeaderTokens) - up_to(last_part(source_of(part) - 1), kHeaderTokens);
   }
   UBEP_FN Table<Words> column(int word) const { return {running_.words.from(word), running_.pitch}; }
@@ -94,10 +95,11 @@ class Sums {
 
  private:
   UBEP_FN int ranks() const { return call_.plan.num_ranks; }
+  UBEP_FN bool has_bands() const { return call_.context.has_bands(); }
   UBEP_FN const ubep_layout& layout() const { return call_.args.layout; }
 
   UBEP_FN uint32_t of(int part, int word) const { return up_to(part, word) - up_to(part - 1, word); }
-  UBEP_FN uint32_t padded_rows() const { return uint32_t(ranks()) * uint32_t(layout().max_tokens); }
+  UBEP_FN uint32_t padded_rows() const { return uint32_t(layout().num_rows) / uint32_t(experts_); }
   UBEP_FN uint32_t rows_limit() const {
     return lesser(uint32_t(layout().max_tokens), uint32_t(call_.context.part_tokens()));
   }

@@ -128,7 +128,7 @@ struct Terms {
 UBEP_FN int largest_message(const Context& context) {
   const ubep_plan& plan = context.plan;
   return greater(greater(context.layout.header_records + kListWords, 2 * plan.max_local_experts + 2),
-                 greater(int(plan.num_ranks), fault_words(plan)));
+                 greater(context.num_sources(), fault_words(plan)));
 }
 
 }  // namespace ubep

@@ -86,7 +86,7 @@ class SimulatorBackend : public host::Backend {
     if (!violation_.empty()) throw Violation(violation_);
     const Tensors tensors(device_.memory, context_, call, num_local_experts_);
     try {
-      call.part == UBEP_START ? run_start(call) : run_kernel(call);
+      call.part == UBEP_WHOLE || call.part == UBEP_FINISH ? run_kernel(call) : run_start(call);
     } catch (const Violation& violation) {
       violation_ = std::string("the simulator of ") + wording_.simulated + " stopped rank " +
                    std::to_string(context_.plan.rank) + ": " + violation.what();

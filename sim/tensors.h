@@ -37,6 +37,8 @@ class Tensors {
       add({"x", call.x, call.num_tokens * context.rows_of_x(call).stride, false});
       add({"the scales of x", call.x_scales, call.num_tokens * scale_bytes, false});
       add({"expert_ids", call.expert_ids, slots * call.id_bytes, false});
+      add({"the bands' starts", call.band_starts, uint64_t(context.plan.header_parts + 1) * kWordBytes,
+           false});
       add({"mask", call.mask, call.num_tokens * call.mask_width, false});
       add({"weights", call.weights, (call.presum != 0 ? rows : slots) * sizeof(float), false});
       add({"the experts' rows", call.expert_rows, rows * call.format.value_bytes, false});
@@ -47,9 +49,8 @@ class Tensors {
          rows * (call.layout.kind == UBEP_TOKENS ? top_k : 1) * sizeof(float)});
     add({"the rows' experts", call.out_ids, rows * top_k * sizeof(int64_t)});
     add({"counts", call.counts, num_local_experts * sizeof(int64_t)});
-    add({"the counts by source", call.source_counts,
-         num_local_experts * context.plan.num_ranks * kWordBytes});
-    add({"the rows by source", call.source_rows, uint64_t(context.plan.num_ranks) * kWordBytes});
+    add({"the counts by source", call.source_counts, num_local_experts * context.num_sources() * kWordBytes});
+    add({"the rows by source", call.source_rows, uint64_t(context.num_sources()) * kWordBytes});
     add({"the handle", call.handle, handle_bytes(context, call), call.replays == 0});
   }
 

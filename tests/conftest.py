@@ -19,6 +19,7 @@ BACKENDS = ["cpu", "ascend-sim", "simt-sim"]
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help="run the suite on this back end only")
     parser.addoption("--ranks-per-fabric", type=int, help="run the suite on groups that span several fabrics")
+    parser.addoption("--route", help="with --ranks-per-fabric, the route between them")
 
 
 def pytest_configure(config):
@@ -26,6 +27,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "launches: about single launches, which calls between fabrics are not")
     if size := config.getoption("ranks_per_fabric"):
         os.environ["UBEP_TEST_RANKS_PER_FABRIC"] = str(size)
+        os.environ["UBEP_TEST_ROUTE"] = config.getoption("route") or ""
 
 
 def pytest_collection_modifyitems(config, items):

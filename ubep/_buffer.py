@@ -18,6 +18,7 @@ from ubep._torch_state import is_traced, neutral
 from ubep.backends._call import COMBINE, DISPATCH, NO_EXTRAS, NO_OPTIONS, Call, Extras, Options, kept_ids
 from ubep.backends._layouts import TOKENS, bare_layout
 from ubep.scheduler import Topology
+from ubep.scheduler._route import FIXED
 from ubep.scheduler._split import Split
 
 __all__ = ["Buffer", "Dispatched", "Extras", "Handle", "Started"]
@@ -102,6 +103,10 @@ class Buffer:
     def can_be_captured(self) -> bool:
         """Whether a graph can capture this buffer's calls."""
         return self._engine.can_be_captured
+
+    @property
+    def spans_fabrics(self) -> bool:
+        return self._engine.spans_fabrics
 
     def dispatch(
         self,
@@ -253,11 +258,18 @@ class Buffer:
         handle = self._calls.own(handle)
         return kept_ids(handle._routing, handle._layout, handle._tokens, self._shapes.top_k)
 
-    def wrap_handle(self, words: Tensor, tokens: int, rows: int, cumulative: bool = False) -> Handle:
-        """A handle in the caller's int32 tensor, for so many packed rows. The next two methods take it."""
-        return Handle(
-            self._calls.owner, words, tokens, bare_layout(rows, self._shapes.max_tokens, cumulative)
-        )
+    def wrap_handle(
+        self, words: Tensor | None, tokens: int, rows: int, cumulative: bool = False, max_tokens: int = 0
+    ) -> Handle:
+        """A handle in the caller's int32 tensor, for so many packed rows. The next two methods take it.
+
+        `max_tokens` bounds every rank's tokens, which only shortens the fixed route's messages.
+        """
+        is_bounded = max_tokens and self._settings.route == FIXED
+        layout = bare_layout(rows, max_tokens if is_bounded else self._shapes.max_tokens, cumulative)
+        if words is None:
+            words = self._engine.outputs.empty[torch.int32](self._engine.outputs.handle_words(layout))
+        return Handle(self._calls.owner, words, tokens, layout)
 
     def dispatch_unchecked(
         self,

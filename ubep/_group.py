@@ -127,13 +127,22 @@ class Group:
         part.processes.outer_ranks = [outer[rank] for rank in members]
         return part
 
-    def connect_gloo(self, if_stopped: float = math.inf) -> dist.ProcessGroupGloo:
-        """A new Gloo process group over these ranks, unknown to torch's registry. Collective."""
+    def connect_gloo(
+        self, if_stopped: float = math.inf, prepare: Callable[[], None] = lambda: None
+    ) -> dist.ProcessGroupGloo:
+        """A new Gloo process group over these ranks, unknown to torch's registry. Collective.
+
+        `prepare` runs on the thread from which Gloo's own descend.
+        """
         store, limit = self.new_store(), timedelta(seconds=SETUP_TIMEOUT)
         deadline = Deadline(self._channel, "set-up", SETUP_TIMEOUT, if_stopped)
-        connecting = waiting.start(lambda: dist.ProcessGroupGloo(store, self.rank, self.size, limit))
+
+        def connect() -> dist.ProcessGroupGloo:
+            prepare()
+            return dist.ProcessGroupGloo(store, self.rank, self.size, limit)
+
         try:
-            gloo = waiting.wait(connecting, lambda _: deadline.check())
+            gloo = waiting.wait(waiting.start(connect), lambda _: deadline.check())
         except RuntimeError as error:
             raise CommError(
                 f"rank {self.rank} could not connect to the others over Gloo: {error}", phase="set-up"

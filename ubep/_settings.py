@@ -20,7 +20,7 @@ from ubep.backends._registry import BACKENDS, COLLECTIVE, NO_PROTOCOL, backend_f
 from ubep.backends._runtimes import refuse_in_capture, runtime
 from ubep.scheduler._mapper import MAPPERS
 from ubep.scheduler._plan import PROTOCOLS, Shapes
-from ubep.scheduler._route import ROUTES
+from ubep.scheduler._route import FIXED, ROUTES
 from ubep.scheduler._split import Split
 from ubep.scheduler._topology import check_topology
 
@@ -107,7 +107,7 @@ def _first_experts(placement: Sequence[Sequence[int]], ranks: int, num_experts: 
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "backend": lambda value: one_of("backend", value, ("auto", *every_backend())),
     "protocol": lambda value: one_of("protocol", value, ("auto", *PROTOCOLS)),
-    "route": lambda value: one_of("route", value, ROUTES),
+    "route": lambda value: one_of("route", value, (*ROUTES, FIXED)),
     "mapper": lambda value: one_of("mapper", value, ("auto", *MAPPERS)),
     "timeout": lambda value: _timeout(value),
     "workers": lambda value: None if value is None else whole_number("workers", value),

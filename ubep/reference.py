@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from ubep._checks import one_of
 from ubep._torch_state import no_autocast
+from ubep.scheduler._topology import Topology, fabrics
 
 __all__ = ["Rows", "combine", "dequantize", "dispatch", "quantize"]
 
@@ -166,14 +167,23 @@ def _spread(rows: Tensor, places: Tensor, shape: list[int]) -> Tensor:
 
 @no_autocast()
 def combine(
-    rows: Tensor, live: Tensor, weights: Tensor | None = None, *, ranks: Tensor | None = None
+    rows: Tensor,
+    live: Tensor,
+    weights: Tensor | None = None,
+    *,
+    ranks: Tensor | None = None,
+    topology: Topology | None = None,
 ) -> Tensor:
     """Return each token's sum, given its experts' `rows[token, slot]` and which slots are `live`.
 
     With the `ranks[token, slot]` of those experts it is the sum that `presum=True` gives. The tokens layout
-    gives the plain sum of `rows[token, rank]`.
+    gives that of `rows[token, rank]`. If the `topology` has several fabrics, each rounds its own such sum.
     """
     total = torch.zeros(rows.shape[0], rows.shape[2], dtype=torch.float32, device=rows.device)
+    if ranks is not None and topology is not None and len(parts := fabrics(topology)) > 1:
+        for members in parts:
+            total += combine(rows, live & torch.isin(ranks, ranks.new_tensor(members)), weights, ranks=ranks)
+        return total.to(rows.dtype)
     if ranks is not None:
         for rank in ranks[live].unique():
             total += combine(rows, live & (ranks == rank), weights)

@@ -96,16 +96,18 @@ def lost_with_work_queued(group, library, caller, how):
             call = lambda: exchange(programs, True, **APART)  # noqa: E731
         else:
             setup = Setup(num_experts=3, top_k=1, workers=1, timeout=timeout, topology=APART["topology"])
-            ep = setup.buffer(group, caller, "sp")
+            ep, device.hccl_timeout = setup.buffer(group, caller, "sp"), 0.5
             call = lambda: round_trip(ep, group, setup.inputs([4, 4, 4]))  # noqa: E731
         group.all_gather(None)
         call()
-        (own,) = device.process_groups
+        own = device.process_groups[-1]
         lose_in(group, own, "alltoall_base", how)
         with names_the_victim(how):
             call()
         assert own.state == "aborted"
         assert not own.watchdog_kills()
+        if caller != "all_to_all_single":
+            device.default.synchronize()  # a buffer's calls are queued on it, and the abort has ended them
         assert device.default.query()
         if caller != "all_to_all_single":
             ep.close()

@@ -17,7 +17,7 @@ from harness.rounds import Setup, combine, dispatch, round_trip, together
 
 import ubep
 from ubep._alltoall.communicator import Communicator
-from ubep.backends.collective import _combine
+from ubep.backends.networked import sums
 
 FAST = {"topology": ubep.Topology.cluster(2, 2), "route": "fast"}
 MATRIX = np.array([[3, 0, 90, 7], [5, 1, 0, 0], [0, 40, 2, 9], [0, 0, 1, 0]])
@@ -46,11 +46,11 @@ def test_a_buffers_communicator_has_its_timeout_and_ends_with_it(group, library,
     with pretend(library) as device:
         with together(group, dataclasses.replace(SETUP, timeout=5000).buffer(group, inside, "sp")) as ep:
             round_trip(ep, group, INPUTS, "int8")
-            (own,) = device.process_groups
-            assert 5000 < own.options._timeout.total_seconds() < 3 * 5000
-        assert states(device) == ["shut down"]
+            assert len(made := device.process_groups.copy()) == 1 + (inside == "collective")  # its fabric's
+            assert all(5000 < each.options._timeout.total_seconds() < 3 * 5000 for each in made)
+        assert states(device) == ["shut down"] * len(made)
         round_trip(SETUP.buffer(group, inside, "sp"), group, INPUTS)
-        assert states(device) == ["shut down"] * 2
+        assert states(device) == ["shut down"] * 2 * len(made)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -65,14 +65,14 @@ def test_combine_keeps_subnormals(group, dtype):
 
 
 def test_synchronize_waits_for_the_buffers_own_work_alone(group):
-    stuck, ended, reduce = threading.Event(), threading.Event(), _combine.reduce
+    stuck, ended, reduce = threading.Event(), threading.Event(), sums.reduce
     with pretend("nccl") as device, together(group, SETUP.buffer(group, "collective", "auto")) as ep:
         device.Stream().put(stuck.wait)
         round_trip(ep, group, INPUTS)
         got, slow = dispatch(ep, group, INPUTS), device.Stream()
         with (
             mock.patch.object(
-                _combine, "reduce", lambda *given: (reduce(*given), slow.sleep(0.2), slow.put(ended.set))
+                sums, "reduce", lambda *given: (reduce(*given), slow.sleep(0.2), slow.put(ended.set))
             ),
             mock.patch.object(device, "refusals", []),  # the test's own tensors are another stream's
             device.stream(slow),

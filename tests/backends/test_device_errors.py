@@ -22,7 +22,8 @@ import ubep
 from ubep import _log
 from ubep._bootstrap import processes, waiting
 from ubep._bootstrap.store import StoreChannel
-from ubep.backends.native import _teardown, _waits, _watchdog
+from ubep.backends import _watchdog
+from ubep.backends.native import _teardown, _waits
 
 SETUP = Setup(num_experts=2, top_k=1, workers=1, timeout=600.0)
 EXCEPTION = "ACL error 507035"

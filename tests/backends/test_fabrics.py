@@ -18,7 +18,7 @@ import ubep
 from ubep import reference
 from ubep._alltoall import Exchanger
 from ubep.backends import _choice
-from ubep.backends.collective import _dispatch
+from ubep.backends.spanning._routes import Routing
 
 TWO_BY_TWO = ubep.Topology.cluster(2, 2)
 APART = Setup(num_experts=4, workers=1, topology=ubep.Topology.cluster(2, 1))
@@ -112,7 +112,7 @@ def test_the_compiler_gets_none_of_the_sums_to_fuse(group):
 @pytest.mark.parametrize(
     ("step", "error"),
     [
-        ("rows_to_send", KeyError("oops")),
+        ("needs", KeyError("oops")),
         ("exchange", MemoryError("oops")),
         ("exchange", RuntimeError("oops")),
     ],
@@ -124,9 +124,7 @@ def test_an_ordinary_exception_reaches_the_peers_in_its_own_words(group, inside,
     )
     with together(group, APART.buffer(group, inside, "sp")) as ep:
         if group.rank == 1:
-            broken = mock.patch.object(
-                Exchanger if step == "exchange" else _dispatch, step, side_effect=error
-            )
+            broken = mock.patch.object(Exchanger if step == "exchange" else Routing, step, side_effect=error)
             with broken, pytest.raises(type(error), match="oops"):
                 dispatch(ep, group, inputs)
         with pytest.raises(ubep.CommError, match=words) as caught:

@@ -164,6 +164,7 @@ def test_a_rank_lost_in_the_middle_of_a_send(survivors, kind, protocol, action):
 
 
 def lost_after_its_header(group, kind, how):
+    mock.patch("ubep.backends.collective._engine.most_enclosed", return_value=0).start()
     ep = make(group, kind, timeout=PATIENT if how == signal.SIGKILL else 1.0)
     group.all_gather(None)
     if group.rank == VICTIM:

@@ -21,7 +21,7 @@ from fakes.npu_ops import batch, check_layer, defined, layer, named
 from torch.distributed.distributed_c10d import _world
 
 import ubep
-from ubep.backends.native import _watchdog
+from ubep.backends import _watchdog
 from ubep.cann import _buffers, _groups
 
 

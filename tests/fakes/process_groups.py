@@ -1,6 +1,7 @@
 """torch's ProcessGroupNCCL and torch_npu's ProcessGroupHCCL on the fake streams. Gloo moves their rows."""
 
 import contextlib
+import copy
 import math
 import threading
 import time
@@ -12,17 +13,20 @@ import torch
 import torch.distributed as dist
 from fakes.streams import Device
 
+from ubep.backends.native._engine import NativeEngine
+from ubep.backends.native._packing import pack_call
+
 
 class Work:
-    def __init__(self, device, end):
-        self._device, self._end, self.queued_at = device, end, time.monotonic()
+    def __init__(self, device, end, output):
+        self._device, self._end, self._output, self.queued_at = device, end, output, time.monotonic()
 
     def is_completed(self):
         return self._end.query()
 
     def wait(self, timeout=None):
         """The host goes on."""
-        self._device.current.wait_event(self._end)
+        self._device.current.wait_event(self._end, [self._output])
         return True
 
 
@@ -49,9 +53,11 @@ class _ProcessGroup:
             except RuntimeError:
                 self._kernels_end.wait()
 
+        if self._device.graph is not None:
+            self._device.graph.append(kernel)
         self._stream.wait_stream(self._device.current)
         self._stream.put(kernel)
-        self.watched.append(Work(self._device, self._stream.record_event()))
+        self.watched.append(Work(self._device, self._stream.record_event(), output))
         return self.watched[-1]
 
     def watchdog_kills(self, after=math.inf):
@@ -89,6 +95,8 @@ class Hccl(_ProcessGroup):
     def abort_hccl_comm(self, reason):
         """HcclCommDestroy, which does not promise to end queued work. The watchdog still has that."""
         self.state = "aborted"
+        if self._device.hccl_timeout is not None:
+            threading.Timer(self._device.hccl_timeout, self._kernels_end.set).start()
 
     def clear_workmeta_list(self):
         self.watched.clear()
@@ -120,6 +128,19 @@ def pretend(library):
     """Make "nccl" or "hccl" serve CPU tensors. Yields the `Device`, which must have refused nothing."""
     device = Device()
     device.library, device.process_groups, device.world = library, [], None
+    device.hccl_timeout, launch = None, NativeEngine._run
+
+    def launch_in_order(engine, call):
+        device.current.synchronize()
+        launch(engine, call)
+        if device.graph is not None:
+            packed = pack_call(call)
+            held = copy.copy(call), copy.copy(call.options)
+            device.graph.append(lambda: held and engine._launch(engine._buffer, packed, 0))
+
+    def reading(name):
+        real = getattr(torch.Tensor, name)
+        return mock.patch.object(torch.Tensor, name, lambda it: device.note_host_read(name) or real(it))
 
     def nccl(store, rank, size, options):
         if isinstance(timeout := options, timedelta):
@@ -133,11 +154,15 @@ def pretend(library):
         mock.patch.dict(dist.Backend.default_device_backend_map, cpu=library),
         mock.patch.dict(dist.Backend._plugins, HCCL=hccl),
         mock.patch.object(dist, "ProcessGroupNCCL", nccl, create=True),
+        reading("numpy"),
+        reading("tolist"),
+        mock.patch.object(NativeEngine, "_run", launch_in_order),
         mock.patch.object(torch, "get_device_module", return_value=device),
         mock.patch.object(torch.Tensor, "record_stream", lambda *given: device.record_stream(*given)),
         # A real device's operators lie beneath the program's modes, which ubep turns off.
         mock.patch("ubep._torch_state._disable_current_modes", contextlib.nullcontext),
+        mock.patch("ubep._torch_state._dispatch_modes", return_value=0),
         device,
     ):
         yield device
-    assert not device.refusals
+    assert not device.refusals, device.refusals

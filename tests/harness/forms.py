@@ -3,7 +3,7 @@
 import dataclasses
 
 import torch
-from harness.rounds import assert_same_bits, assert_same_numbers, on_device
+from harness.rounds import assert_same_bits, assert_same_numbers, on_device, topology_of
 
 from ubep import reference
 
@@ -175,16 +175,21 @@ def _experts(ep, group, inputs, form, got):
     return y.view(*got.x.shape[:-1], y.shape[1]), weights.view(got.x.shape[:-1])
 
 
-def _sums(group, inputs, form):
+def _sums(ep, group, inputs, form):
     x, ids, mask = inputs.xs[group.rank], inputs.ids[group.rank].long(), inputs.masks[group.rank]
     live = ids >= 0 if mask is None else (ids >= 0) & (mask if mask.dim() == 2 else mask[:, None])
     ranks = ids // (inputs.num_experts // group.size)
     times = lambda factors: (x.float()[:, None] * (factors[..., None] + 1)).to(x.dtype)  # noqa: E731
     if form.layout == "tokens":
         every = torch.arange(group.size)
-        return reference.combine(times(every[None]), ((ranks[..., None] == every) & live[..., None]).any(1))
+        live = ((ranks[..., None] == every) & live[..., None]).any(1)
+        return reference.combine(
+            times(every[None]), live, ranks=every.expand_as(live), topology=topology_of(ep)
+        )
     weights = None if "plain" in form.sums else inputs.weights[group.rank]
-    return reference.combine(times(ids), live, weights, ranks=ranks if form.presum else None)
+    return reference.combine(
+        times(ids), live, weights, ranks=ranks if form.presum else None, topology=topology_of(ep)
+    )
 
 
 def begin_combine(ep, group, inputs, form, got, out=None):
@@ -201,7 +206,7 @@ def begin_combine(ep, group, inputs, form, got, out=None):
     def end():
         sums = result.finish() if form.split else result
         ep.synchronize()
-        assert_same_numbers(sums, _sums(group, inputs, form))
+        assert_same_numbers(sums, _sums(ep, group, inputs, form))
         return sums
 
     return end

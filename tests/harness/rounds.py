@@ -25,6 +25,11 @@ def ranks_per_fabric():
     return int(os.environ.get("UBEP_TEST_RANKS_PER_FABRIC", 0))
 
 
+def is_fixed():
+    """On that route all ranks pass the same `max_tokens`, and another fabric's fault shows a call later."""
+    return os.environ.get("UBEP_TEST_ROUTE") == "fixed"
+
+
 @contextlib.contextmanager
 def on_fabrics(group, size):
     """Buffers made inside detect a fabric for each `size` ranks. Gives the route that tests them most."""
@@ -35,7 +40,7 @@ def on_fabrics(group, size):
     with mock.patch.object(
         _choice, "describe", lambda *given: describe(*given)._replace(fabric=group.rank // size)
     ):
-        yield "auto" if group.size % size else "fast"
+        yield os.environ.get("UBEP_TEST_ROUTE") or ("auto" if group.size % size else "fast")
 
 
 def quants(backend):
@@ -57,6 +62,7 @@ class Setup:
     topology: ubep.Topology | None = None
     capacity: int | None = None
     roles: tuple | str = "auto"
+    route: str | None = None
 
     def buffer(self, group, backend, protocol, **plan_fields):
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -65,9 +71,8 @@ class Setup:
         size = 0 if self.topology else ranks_per_fabric()
         with mock.patch.object(_choice, "make_plan", changed), on_fabrics(group, size) as route:
             device = BACKENDS[backend].device_type
-            return ubep.Buffer(
-                group, backend=backend, protocol=protocol, device=device, route=route, **settings
-            )
+            settings["route"] = self.route or route
+            return ubep.Buffer(group, backend=backend, protocol=protocol, device=device, **settings)
 
     @staticmethod
     def is_quick(backend):
@@ -98,6 +103,11 @@ class Inputs:
     ids: list
     weights: list
     masks: list
+
+
+def topology_of(ep):
+    """If it spans several fabrics."""
+    return getattr(ep._engine, "_way", [None])[0]
 
 
 def on_device(ep, *tensors):

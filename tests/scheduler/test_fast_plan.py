@@ -78,8 +78,6 @@ def test_replayed_steps_deliver_every_row_once_and_in_order(case, part, random):
         assert max(sent.sum(0).max(), sent.sum(1).max()) <= 3 * lanes * part
         arrivals = [[] for _ in range(size)]
         for rank, step in enumerate(steps):
-            members = order[server[rank] * lanes :][:lanes]
-            assert (step.inner == sent[np.ix_(members, members)]).all()
             parts = ((held if passed else inputs)[rank][at : at + rows] for passed, at, rows in step.sources)
             leaving = itertools.chain(*parts)
             for peer, rows in enumerate(step.sent):

@@ -68,8 +68,10 @@ class Batch:
     def by_rank(self, x, *biases):
         """The sum when rank r returns its rows times r + 1."""
         total = sum((each.cpu().float() for each in biases), torch.zeros(x.shape))
-        for rank in range(self.ranks):
-            total += (x.cpu() * (rank + 1)).float() * self.in_rank[:, rank, None]
+        size = ranks_per_fabric() if 0 < ranks_per_fabric() < self.ranks else 1
+        for ranks in torch.arange(self.ranks).split(size):
+            rows = torch.stack([x.cpu() * (rank + 1) for rank in ranks.tolist()], 1)
+            total += reference.combine(rows, self.in_rank[:, ranks])
         return total.to(x.dtype)
 
     def by_slot(self, x, weights=None, **options):

@@ -4,7 +4,7 @@ import time
 
 import pytest
 import torch
-from harness.rounds import Setup, combine, dispatch, on_device, round_trip, together
+from harness.rounds import Setup, combine, dispatch, is_fixed, on_device, round_trip, together
 
 import ubep
 from ubep.backends._call import Extras
@@ -31,7 +31,7 @@ def test_a_bad_id_is_named_on_every_rank_and_a_new_buffer_works(group, backend, 
         round_trip(ep, group, good)
         for batch in (inputs, good):
             with pytest.raises(ubep.CommError, match=message) as raised:
-                calls(ep, group, batch)
+                calls(ep, group, batch, 1 + is_fixed())
             assert (raised.value.ranks, raised.value.call, raised.value.phase) == ([1], 3, "routing")
     with setup.buffer(group, backend, protocol) as ep:
         round_trip(ep, group, good)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness import forms
 from harness.forms import Form, Supplied
-from harness.rounds import Setup, assert_same_bits, on_device, quants, ranks_per_fabric, together
+from harness.rounds import Setup, assert_same_bits, is_fixed, on_device, quants, ranks_per_fabric, together
 
 import ubep
 from ubep.backends._call import Extras
@@ -59,7 +59,11 @@ def test_the_layouts_of_a_worked_example(group, backend):
 @pytest.mark.ranks(3)
 def test_each_rank_chooses_its_own_layout_and_way_of_calling(group, backend, protocol):
     setup = Setup(num_experts=9, hidden=300, top_k=4, max_tokens=6)
-    own = [Form(align=4, lends=True), Form("padded", max_tokens=5, split=True), Form(column_major=True)]
+    own = [
+        Form(align=4, lends=True),
+        Form("padded", max_tokens=5 + is_fixed(), split=True),
+        Form(column_major=True),
+    ]
     with setup.buffer(group, backend, protocol) as ep:
         forms.spoil_outputs(ep)
         for turn, sums in enumerate(["slots", "presum", "plain", "plain presum"]):

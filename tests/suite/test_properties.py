@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from harness import forms
 from harness.forms import Form, Supplied
-from harness.rounds import DTYPES, Setup, combine, dispatch, quants
+from harness.rounds import DTYPES, Setup, combine, dispatch, is_fixed, quants
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
@@ -94,7 +94,7 @@ def forms_of_all_ranks(draw, backend, setup, tokens):
         least = max(*tokens, fullest * (layout == "padded"))
         choices = {name: draw(st.booleans()) for name in ("column_major", "split", "lends")}
         align = draw(st.sampled_from([1, 2, 7, 16])) if layout == "packed" else 1
-        bound = draw(st.none() | st.integers(least, setup.max_tokens))
+        bound = None if is_fixed() else draw(st.none() | st.integers(least, setup.max_tokens))
         return dataclasses.replace(shared, layout=layout, align=align, max_tokens=bound, **choices)
 
     return [own() for _ in tokens]

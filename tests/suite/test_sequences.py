@@ -4,7 +4,7 @@ import time
 
 import pytest
 import torch
-from harness.rounds import PROTOCOLS, Setup, check_dispatch, combine, dispatch, on_device, quants
+from harness.rounds import PROTOCOLS, Setup, check_dispatch, combine, dispatch, is_fixed, on_device, quants
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -62,8 +62,9 @@ class Rank:
     def pass_a_bad_id(self, rank, named):
         x, ids = torch.zeros(1, 300, dtype=SETUP.dtype), torch.full((1, 3), 6 * (rank == self.group.rank))
         with pytest.raises(ubep.CommError, match=f"rank {named} failed .* expert id 6"):  # noqa: PT012
-            self.ep.dispatch(*on_device(self.ep, x, ids))
-            self.ep.synchronize()
+            for _ in range(1 + is_fixed()):
+                self.ep.dispatch(*on_device(self.ep, x, ids))
+                self.ep.synchronize()
 
 
 def take_step(group, backend, name, arguments):

@@ -1,7 +1,8 @@
 """torch.distributed as a mover of rows: Gloo, NCCL, RCCL or HCCL."""
 
 import contextlib
-import time
+import os
+import sys
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -20,31 +21,31 @@ _ROWS_TAG = 0
 threaded: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class NetworkMover:
-    """`timeout` is the library's own."""
+def never_preempt() -> None:
+    """For the thread that makes a Gloo group.
 
-    def __init__(self, process_group: Any, timeout: float, watch: waiting.Watch | None = None) -> None:
-        self._process_group, self._options, self._watch = process_group, c10d.AllToAllOptions(), watch
+    Gloo's reader spins while a sender holds the connection. If its wake-up took that sender's core, the
+    message would wait for the scheduler's next tick, which is milliseconds away.
+    """
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):  # a sandbox may refuse
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+class NetworkMover:
+    """On streams, where it only queues. `timeout` is the library's own."""
+
+    def __init__(self, process_group: Any, timeout: float) -> None:
+        self._process_group, self._options = process_group, c10d.AllToAllOptions()
         self._options.timeout = timedelta(seconds=timeout)
         threaded.add(process_group)
 
-    def start(self, arrivals: Tensor, rows: Tensor, received: list[int], sent: list[int]) -> Any:
-        threaded.add(work := self._process_group.alltoall_base(arrivals, rows, received, sent, self._options))
-        return work
-
-    def finish(self, work: Any) -> None:
-        """With no `watch`, only the current stream waits. With one, that never waits for a lost peer."""
-        if self._watch:
-            waiting.poll(work.is_completed, self._watch)
-        work.wait()
-
-    def begin(self, arrivals: Tensor, rows: Tensor, step: Step) -> Callable[[], None]:
-        """Starts a move, and returns what waits for it."""
-        work = self.start(arrivals, rows, step.received, step.sent)
-        return lambda: self.finish(work)
-
-    def move(self, arrivals: Tensor, rows: Tensor, step: Step) -> None:
-        self.begin(arrivals, rows, step)()
+    def begin(self, arrivals: Tensor, rows: Tensor, step: Step) -> Callable[[], object]:
+        """Starts an all-to-all of rows that lie in rank order in both tensors, and returns what waits."""
+        work = self._process_group.alltoall_base(arrivals, rows, step.received, step.sent, self._options)
+        threaded.add(work)
+        wait: Callable[[], object] = work.wait
+        return wait
 
 
 class GlooMover(NetworkMover):
@@ -54,22 +55,13 @@ class GlooMover(NetworkMover):
     at a time. Here every receive is posted before the sends.
     """
 
-    def __init__(self, process_group: Any, timeout: float, watch: waiting.Watch | None = None) -> None:
-        super().__init__(process_group, timeout, watch)
+    def __init__(self, process_group: Any, timeout: float, watch: waiting.Watch) -> None:
+        super().__init__(process_group, timeout)
+        self._watch = watch
         # A message whose work was dropped would block its connection, and the faults behind it.
         self._unfinished: list[Any] = []
 
-    def finish(self, work: Any) -> None:
-        """Waits in slices, between which Ctrl-C works."""
-        start = time.monotonic()
-        while not work.is_completed():
-            if self._watch:
-                self._watch(time.monotonic() - start)
-            with contextlib.suppress(RuntimeError):  # an error of the work itself comes again below
-                work.wait(timedelta(seconds=waiting.SLICE))
-        work.wait()
-
-    def begin(self, arrivals: Tensor, rows: Tensor, step: Step) -> Callable[[], None]:
+    def begin(self, arrivals: Tensor, rows: Tensor, step: Step) -> Callable[[], object]:
         gloo, rank = self._process_group, self._process_group.rank()
         targets, sources = arrivals.split(step.received), rows.split(step.sent)
         self._unfinished = works = []

@@ -12,6 +12,7 @@ import contextlib
 import enum
 import functools
 import json
+import math
 import os
 import threading
 import time
@@ -21,17 +22,18 @@ from datetime import timedelta
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
 
 from ubep import _log
 from ubep._alltoall.communicator import Communicator, keep_for_good, stream_module
-from ubep._alltoall.network import GlooMover, NetworkMover, threaded
+from ubep._alltoall.mailbox import Bytes, Mailbox
+from ubep._alltoall.network import GlooMover, NetworkMover, never_preempt, threaded
 from ubep._bootstrap import waiting
 from ubep._bootstrap.channels import SETUP_TIMEOUT
 from ubep._bootstrap.processes import Processes, name_ranks
 from ubep._errors import CommError
 from ubep._group import Group
 from ubep._torch_state import isolated
+from ubep.scheduler._fast import Ints
 
 _MESSAGE_TAG, _PROBE_TAG = 1, 2
 # Seconds for the answers to a message, and for the last rows of a rank that has left to reach its peers.
@@ -89,11 +91,17 @@ def _as_text(error: BaseException) -> str:
 
 
 class Peers:
-    """Making one is collective. `warn` is told of a long wait. Its owner must see to `leave`."""
+    """Making one is collective. `warn` is told of a long wait. Its owner must see to `leave`.
+
+    `room` is the words of a header, and the most bytes of a body.
+    """
 
     @isolated
-    def __init__(self, group: Group, timeout: float, warn: Callable[[Cause, Processes], None]) -> None:
-        self._gloo = cast(Any, group.connect_gloo(timeout))  # torch's stubs lack its send and recv
+    def __init__(
+        self, group: Group, timeout: float, warn: Callable[[Cause, Processes], None], room: tuple[int, int]
+    ) -> None:
+        # torch's stubs lack its send and recv.
+        self._gloo = cast(Any, group.connect_gloo(timeout, never_preempt))
         self._rank, self._size, self._timeout, self._warn = group.rank, group.size, timeout, warn
         # The deadline is `watch`'s. At their own, Gloo drops all its connections and a watchdog ends the
         # process. A move may lie under another wait.
@@ -108,9 +116,9 @@ class Peers:
             for peer in self._others
         ]
         self._told: dict[int, Cause] = {}
-        self._headers = torch.ones(group.size, 1, dtype=torch.int64, device="cpu").numpy()
+        self._mailbox: Any = Mailbox(self._gloo, *room)
         self.call = self.operation = self.phase = self._warned_of = 0
-        self.in_call, self._waited, self._probed_at = False, 0.0, 0.0
+        self.in_call, self.waited, self._probed_at = False, 0.0, 0.0
         self.closing = threading.Event()  # ends every wait
         self.own: Cause | None = None  # what this rank has told the others
         self._released: futures.Future[None] | None = None
@@ -119,8 +127,8 @@ class Peers:
         self._host_mover: Any = GlooMover(self._gloo, self._library_timeout, self.watch)
         _open.add(self)
 
-    def connect(self, group: Group, device: torch.device, queue_only: bool = False) -> NetworkMover:
-        """A mover of that device's rows. With `queue_only`, one on streams leaves watching to the caller."""
+    def connect(self, group: Group, device: torch.device) -> NetworkMover:
+        """A mover of that device's rows. One on streams leaves watching to the caller."""
         if stream_module(device) is None:
             mover: NetworkMover = self._host_mover
             return mover
@@ -141,32 +149,31 @@ class Peers:
                 raise
             where, remedy = f"connecting over {own.library}", "Make a new group of the ranks that are left"
             raise self.find_cause(error).error(where, "set-up", self.processes, remedy) from error
-        return NetworkMover(own.process_group, self._library_timeout, None if queue_only else self.watch)
+        return NetworkMover(own.process_group, self._library_timeout)
 
-    def gather(self, header: list[int], waits: Tensor | None = None) -> Tensor:
-        """Every rank's header. `waits` gains the microseconds that each took."""
-        mover = self._host_mover
-        if self.own is not None:
+    def swap(
+        self, header: Sequence[int] | Ints, bodies: Sequence[Sequence[Bytes]] = (), waits: Ints | None = None
+    ) -> tuple[Ints, list[Bytes]]:
+        """As the mailbox's. `waits` gets the microseconds that each rank's header took."""
+        mailbox = self._mailbox
+        if self.own is not None or self.has_heard_of_failure():
             raise StalledError
-        # One round, where Gloo's all-gather goes round a ring. The last word is a flag.
-        own = torch.tensor([*header, 1], device="cpu").repeat(self._size, 1)
-        headers = torch.zeros_like(own)
-        self._headers = headers.numpy()
-        work = mover.start(headers, own, [], [])
-        if waits is not None:
-            taken = torch.zeros(self._size, dtype=torch.int64, device="cpu")
 
-            def watch(waited: float) -> None:
-                self.watch(waited)
-                taken[self._late()] = round(waited * 1e6)
+        def watch_and_time(waited: float) -> None:
+            assert waits is not None
+            self.watch(waited)
+            waits[mailbox.late] = round(waited * 1e6)
 
-            waiting.poll(work.is_completed, watch)
-            waits += taken.to(waits.device)
-        mover.finish(work)
-        return headers[:, :-1]
+        told: tuple[Ints, list[Bytes]] = mailbox.swap(
+            header, bodies, self.watch if waits is None else watch_and_time
+        )
+        return told
+
+    def has_heard_of_failure(self, last_call: float = math.inf) -> bool:
+        return any(self._concerns(cause) and cause.call <= last_call for cause in self._heard().values())
 
     def watch(self, waited: float, timeout: float | None = None) -> None:
-        self._waited, lost = waited, self.processes.gone() if waited > waiting.SLICE else []
+        self.waited, lost = waited, self.processes.gone() if waited > waiting.SLICE else []
         if waited > _PROBE_PERIOD and time.monotonic() - self._probed_at > _PROBE_PERIOD:
             # On another host only this shows a death, since NCCL and HCCL just wait.
             self._probed_at, lost = time.monotonic(), self._lost()
@@ -180,16 +187,15 @@ class Peers:
             raise StalledError
 
     def _here(self, kind: Kind, ranks: Sequence[int] = (), text: str = "") -> Cause:
-        return Cause(kind, self._rank, self.call, self.operation, self.phase, ranks, self._waited, text)
+        return Cause(kind, self._rank, self.call, self.operation, self.phase, ranks, self.waited, text)
 
     def _late(self) -> list[int]:
-        flags = self._headers[:, -1].tolist()
-        return [peer for peer in self._others if not flags[peer]]
+        return sorted(mailbox.late) if (mailbox := self._mailbox) else []
 
     def _heard(self) -> dict[int, Cause]:
         """Gloo's thread may be writing, so this reads only copies. A part of a message does not parse."""
-        for peer, begun in enumerate(self._messages[:, 0].tolist()):
-            if begun and peer not in self._told:
+        for peer in self._messages[:, 0].copy().nonzero()[0].tolist():
+            if peer not in self._told:
                 with contextlib.suppress(ValueError):
                     self._told[peer] = Cause(*json.loads(self._messages[peer].tobytes().rstrip(b"\0")))
         return self._told.copy()
@@ -225,8 +231,11 @@ class Peers:
             own = self._here(Kind.RAISED, [self._rank], _as_text(error))
         else:
             is_first = not isinstance(error, StalledError | CommError)
-            is_first &= not any(map(self._concerns, self._heard().values()))
+            is_first &= not self.has_heard_of_failure()
             own = self._here(Kind.WAITED, self._late(), _as_text(error) * is_first)
+        return self.give_up_for(own)
+
+    def give_up_for(self, own: Cause) -> Cause:
         if self.own is None:
             self._tell(own)
             if self._communicators:
@@ -244,6 +253,9 @@ class Peers:
                     return cause
                 if cause.kind == Kind.LEFT and self._concerns(cause):
                     return own._replace(kind=Kind.GONE, ranks=[peer])
+            lost += [
+                rank for cause in (own, *heard.values()) if cause.kind == Kind.GONE for rank in cause.ranks
+            ]
             if gone := [peer for peer in lost if peer not in heard]:
                 return own._replace(kind=Kind.GONE, ranks=gone[:1])
             silent = [peer for peer in self._others if peer not in heard]
@@ -256,7 +268,9 @@ class Peers:
         if silent:
             # A rank that another's timeout has called out of its wait has not waited as long itself.
             waited = max(cause.waited for cause in waits)
-            return own._replace(ranks=self.processes.stopped() or silent, waited=waited)
+            # And one that has ended the call is not waiting, so it does not answer either.
+            awaited = [peer for peer in silent if any(peer in cause.ranks for cause in waits)]
+            return own._replace(ranks=self.processes.stopped() or awaited or silent, waited=waited)
         # The rank that was late has come after all.
         unknown = own._replace(text=str(error) or "the rows did not arrive in time")
         return next((cause for cause in waits if cause.ranks), unknown)
@@ -299,7 +313,7 @@ class Peers:
             with contextlib.suppress(RuntimeError):
                 if (work := self._probe(peer)) is not None:
                     work.wait(timedelta(milliseconds=1))
-        work = self._gloo = self._host_mover = None
+        work = self._gloo = self._host_mover = self._mailbox = None
         self._works.clear()
         # Shutting down may wait for every peer to do the same.
         all_left = sum(cause.kind == Kind.LEFT for cause in self._heard().values()) == len(self._others)

@@ -6,24 +6,29 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ubep import _log
 from ubep._alltoall.communicator import stream_module
 from ubep._alltoall.exchanges import Exchanges, Keywords
-from ubep._alltoall.tensors import Transfer, check_tensors
+from ubep._alltoall.tensors import Transfer, are_usual, check_tensors
 from ubep._bootstrap.channels import SETUP_TIMEOUT
 from ubep._checks import one_of, whole_number
 from ubep._group import Group
-from ubep._torch_state import isolated, uncompiled
+from ubep._torch_state import is_traced, isolated, uncompiled
 from ubep.scheduler._fast import Ints, traffic_matrix
 from ubep.scheduler._route import ROUTES, check_route
 from ubep.scheduler._topology import Topology, check_topology, fabrics
 
 _exchanges: weakref.WeakKeyDictionary[Any, Exchanges] = weakref.WeakKeyDictionary()
+# By device, topology and route, what an earlier call has found: its keywords, or None for torch's own call.
+_ways: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Keywords | None]] = weakref.WeakKeyDictionary()
+_TORCHS_OPTIONS = dist.distributed_c10d.AllToAllOptions(), dist.distributed_c10d.AllToAllOptions()
+_TORCHS_OPTIONS[False].asyncOp = False
 
 
 class _Work(dist.Work):
@@ -88,7 +93,6 @@ class _TorchsWork(_Work):
         return vars(self).get("_copied") or self._work.get_future().then(finish)
 
 
-@uncompiled
 def all_to_all_single(
     output: Tensor,
     input: Tensor,
@@ -106,24 +110,79 @@ def all_to_all_single(
     `topology` says which ranks share a server; by default, those of one host. `route` is "auto", "direct" or
     "fast". `matrix[a][b]` is the rows that rank a sends to rank b, which is checked against the split sizes.
     """
+    splits = output_split_sizes, input_split_sizes
+    if matrix is None and not is_traced() and are_usual(output, input):
+        # The checks and the choice would take longer than a small exchange does.
+        try:
+            known = dist.group.WORLD if group is None else group
+            keywords, size = _ways[known][input.device, topology, route], place_in(known)[2]  # type: ignore[index]
+            received, sent = _usual_split(output, splits[0], size), _usual_split(input, splits[1], size)
+        except (KeyError, TypeError, ValueError):
+            pass
+        else:
+            if keywords is None:
+                work = known.alltoall_base(output, input, received, sent, _TORCHS_OPTIONS[bool(async_op)])  # type: ignore[union-attr]
+                if async_op or work is None:
+                    return cast(dist.Work | None, work)
+                work.wait()
+                return None
+            transfer = Transfer(
+                output, input, _in_bytes(output, received, size), _in_bytes(input, sent, size)
+            )
+            return _run(_exchanges[known], transfer, keywords, async_op)
+    return _check_and_run((output, input), splits, group, async_op, (topology, route, matrix))
+
+
+def _usual_split(tensor: Tensor, sizes: Any, ranks: int) -> list[int]:
+    """As torch takes it, or else a `ValueError`."""
+    if sizes is None:
+        is_right = tensor.shape[0] % ranks == 0
+    else:
+        is_right = type(sizes) is list and len(sizes) == ranks and {*map(type, sizes)} == {int}
+        is_right = is_right and sum(sizes) == tensor.shape[0] and min(sizes) >= 0
+    if not is_right:
+        raise ValueError
+    return sizes or []
+
+
+def _in_bytes(tensor: Tensor, sizes: list[int], ranks: int) -> list[int]:
+    row_bytes = tensor.nbytes // tensor.shape[0]
+    return [each * row_bytes for each in sizes] or [tensor.nbytes // ranks] * ranks
+
+
+def _run(state: Exchanges, transfer: Transfer, keywords: Keywords, async_op: bool) -> dist.Work | None:
+    future = state.run(transfer, keywords, async_op)
+    return None if future is None else _Work(future, transfer.output)
+
+
+@uncompiled
+def _check_and_run(tensors: Any, splits: Any, group: Any, async_op: bool, given: Any) -> dist.Work | None:
+    (output, input), (topology, route, matrix) = tensors, given
     one_of("route", route, ROUTES)
-    splits = as_list(output_split_sizes), as_list(input_split_sizes)
+    splits = as_list(splits[0]), as_list(splits[1])
     if (place := place_in(group)) is None:
         dist.distributed_c10d._warn_not_in_group("all_to_all_single")
         return None
     group, rank, size = place
-    transfer = _checked(*check_tensors(output, input), *splits, size)
+    transfer = _checked(*check_tensors(output, input), splits[0], splits[1], size)
     known = None if matrix is None else _check_matrix(matrix, _row_bytes(input), rank, transfer)
     topology = check_topology(topology, size)
+    ways, way = _ways.setdefault(group, {}), (input.device, topology, route)
     if (state := _exchanges_for(group, input.device, topology, route)) is None:
+        if way not in ways:
+            _log.decision(rank, "all_to_all_single is torch's own call")
+        module = stream_module(input.device)
+        if not (module and module.is_current_stream_capturing()):
+            ways[way] = None
         return _torchs_call(transfer, splits, group, async_op)
     check_route(route, topology := topology or state.topology)
     if route == "fast" and not state.can_plan and len(fabrics(topology)) > 1:
         raise RuntimeError(
             "route='fast' needs FAST's planner, which is not built on every rank; use route='auto'"
         )
-    future = state.run(transfer, Keywords(route, topology, known), async_op)
-    return None if future is None else _Work(future, output)
+    if not stream_module(input.device):  # elsewhere a capture changes the choice
+        ways[way] = Keywords.of(route, topology, None)
+    return _run(state, transfer, Keywords.of(route, topology, known), async_op)
 
 
 def place_in(given: Any) -> tuple[Any, int, int] | None:

@@ -9,6 +9,16 @@ from torch import Tensor
 
 from ubep._checks import plain
 
+_USUAL_DTYPES = {
+    torch.bfloat16,
+    torch.float16,
+    torch.float32,
+    torch.int8,
+    torch.uint8,
+    torch.int32,
+    torch.int64,
+}
+
 
 def in_memory(name: str, given: Any) -> Tensor:
     """The same memory as a plain tensor, in which a sign or a conjugation may still be pending."""
@@ -19,6 +29,22 @@ def in_memory(name: str, given: Any) -> Tensor:
     if tensor.dim() == 0:
         raise ValueError(f"{name} has no dimension to split; pass a tensor with at least one")
     return given if given.is_neg() else tensor  # for which `plain` gives a copy
+
+
+def are_usual(output: Any, input: Any) -> bool:
+    """A quick test for tensors that need no other check, and that any library takes as they are."""
+    if not (type(output) is type(input) is Tensor and output.dtype is input.dtype in _USUAL_DTYPES):
+        return False
+    try:
+        first, second = output.data_ptr(), input.data_ptr()
+        return bool(
+            first and second and (first + output.nbytes <= second or second + input.nbytes <= first)
+            and output.is_contiguous() and input.is_contiguous() and output.dim() and input.dim()
+            and not (output.is_neg() or input.is_neg() or output.requires_grad or input.requires_grad)
+            and not (output.is_nested or input.is_nested) and output.device == input.device
+        )  # fmt: skip
+    except RuntimeError:  # one has no storage
+        return False
 
 
 def check_tensors(output: Any, input: Any) -> tuple[Tensor, Tensor]:
@@ -71,7 +97,7 @@ def _bytes(dense: Tensor) -> Tensor:
     """An axis of one element may have any stride."""
     if not dense.numel():
         return dense.new_empty(0, dtype=torch.uint8)
-    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 class Transfer:

@@ -78,6 +78,10 @@ def launched_channel() -> Channel:
             f"{given}={os.environ[given]} is set but {missing} is not; start the ranks with torchrun "
             f"or mpirun, or unset {given} to run alone"
         )
+    return lone_channel()
+
+
+def lone_channel() -> Channel:
     return StoreChannel(HashStore(), 0, 1)
 
 

@@ -15,6 +15,7 @@ from ubep.backends._layouts import TOKENS, Layout
 
 DISPATCH, COMBINE = constants.UBEP_DISPATCH, constants.UBEP_COMBINE
 WHOLE, START, FINISH = constants.UBEP_WHOLE, constants.UBEP_START, constants.UBEP_FINISH
+AHEAD, ANNOUNCE = constants.UBEP_AHEAD, constants.UBEP_ANNOUNCE
 SUPPLIED = constants.UBEP_SUPPLIED
 
 
@@ -34,6 +35,8 @@ class Options:
     backward: bool = False
     expert_rows: Tensor | None = None
     lent: int = 0
+    band_starts: Tensor | None = None
+    x_pitch: int = 0
 
 
 @dataclass(slots=True)

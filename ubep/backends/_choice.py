@@ -2,33 +2,37 @@
 
 import contextlib
 import dataclasses
+import itertools
 import socket
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ubep import _log
+from ubep._bootstrap.launchers import lone_channel
 from ubep._checks import whole_number
 from ubep._errors import CommError
 from ubep._group import Group
 from ubep.backends import _known_answer
+from ubep.backends._abi import constants
 from ubep.backends._engine import Engine
 from ubep.backends._reach import settle
 from ubep.backends._registry import COLLECTIVE, NO_PROTOCOL, Backend, backend_for
-from ubep.backends.collective._dispatch import widest_row
 from ubep.backends.collective._engine import CollectiveEngine
-from ubep.backends.collective._fabric import mover_shapes
 from ubep.backends.native._engine import NativeEngine
 from ubep.backends.native._library import Device, describe
 from ubep.backends.native._streamed import StreamedEngine
 from ubep.backends.native._teardown import free_dropped
+from ubep.backends.spanning.counted import CountedEngine
+from ubep.backends.spanning.fixed import FixedEngine
 from ubep.scheduler._devices import on_links
 from ubep.scheduler._fast import is_built
-from ubep.scheduler._plan import Choices, Shapes, make_plan
-from ubep.scheduler._route import check_route
+from ubep.scheduler._plan import Bands, Choices, Plan, Shapes, make_plan
+from ubep.scheduler._relays import Relays
+from ubep.scheduler._route import FIXED, check_route
 from ubep.scheduler._split import Split
 from ubep.scheduler._topology import Topology, by_host, fabrics, part_of
 
@@ -50,6 +54,10 @@ class Settings:
     sms: int | None
     roles: Split | None
     capacity: int
+    bands: Bands | None = None  # of a fabric's own engine
+
+
+Maker = Callable[[Group, Settings], Engine]
 
 
 class _UnusableError(RuntimeError):
@@ -67,7 +75,9 @@ def make_engine(group: Group, settings: Settings) -> Engine:
                 warnings.warn(f"ubep uses the slower collective back end: {error}", stacklevel=4)
     hosts = group.on_every_rank(socket.gethostname, settings.timeout)
     settings = dataclasses.replace(settings, topology=settings.topology or by_host(hosts))
-    return _collective_engine(group, COLLECTIVE, settings, None)
+    if len(fabrics(settings.topology or by_host(hosts))) == 1:
+        return _collective_engine(group, settings)
+    return _spanning_engine(group, COLLECTIVE, settings, None)
 
 
 def _with_kernels(group: Group, settings: Settings) -> Engine:
@@ -111,13 +121,14 @@ def _with_kernels(group: Group, settings: Settings) -> Engine:
         inside = dataclasses.replace(inside, protocol=protocol)
     if own is group:
         return _native_engine(group, backend, devices, inside)
-    shapes = settings.shapes
-    inside = dataclasses.replace(
-        inside, shapes=mover_shapes(own.size, widest_row(shapes), shapes.max_tokens * shapes.top_k)
-    )
-    made: list[NativeEngine] = []
-    group.on_every_rank(lambda: made.append(_native_engine(own, backend, devices, inside)), settings.timeout)
-    return _collective_engine(group, backend, dataclasses.replace(settings, topology=topology), made[0])
+
+    def with_kernels(part: Group, its: Settings) -> Engine:
+        its_devices = devices if part is own else [devices[own.rank]]
+        workers = _workers(backend, devices, own.rank, inside)
+        its = dataclasses.replace(its, protocol=inside.protocol, workers=workers, sms=None)
+        return _native_engine(part, backend, its_devices, its)
+
+    return _spanning_engine(group, backend, dataclasses.replace(settings, topology=topology), with_kernels)
 
 
 @contextlib.contextmanager
@@ -142,24 +153,94 @@ def _own_fabric(group: Group, topology: Topology) -> tuple[Group, list[int]]:
     return known[key], members
 
 
-def _collective_engine(
-    group: Group, backend: Backend, settings: Settings, inner: NativeEngine | None
-) -> CollectiveEngine:
+def _plan_without_kernels(group: Group, settings: Settings) -> Plan:
     assert settings.topology is not None
-    check_route(settings.route, settings.topology)
-    route = settings.route
+    choices = Choices(NO_PROTOCOL, "natural", 1, settings.timeout, bands=settings.bands)
+    return make_plan(group.rank, settings.topology, settings.shapes, COLLECTIVE.profile, choices)
+
+
+def _collective_engine(group: Group, settings: Settings) -> Engine:
+    return CollectiveEngine(group, COLLECTIVE, settings.device, _plan_without_kernels(group, settings))
+
+
+def _spanning_engine(
+    group: Group, backend: Backend, settings: Settings, with_kernels: Maker | None
+) -> Engine:
+    assert settings.topology is not None
+    route, (own, members) = _route(group, settings), _own_fabric(group, settings.topology)
+    inside = _as_relays(settings, group.rank, members)
+    with contextlib.ExitStack() as unless_whole:
+
+        def on_every_rank(make: Maker, part: Group, its: Settings) -> Engine:
+            made: list[Engine] = []
+
+            def step() -> None:
+                made.append(make(part, its))
+                unless_whole.callback(made[0].close)
+
+            group.on_every_rank(step, settings.timeout)
+            return made[0]
+
+        inner = kernels = None
+        if with_kernels is not None:
+            shapes = dataclasses.replace(settings.shapes, first_expert=None)
+            alone = dataclasses.replace(settings, shapes=shapes, topology=Topology.cluster(1, 1))
+            try:
+                with _needed():
+                    group.on_every_rank(lambda: _check_relays(inside), settings.timeout)
+                    inner = on_every_rank(with_kernels, own, inside)
+                    kernels = on_every_rank(with_kernels, Group(lone_channel()), alone)
+            except _UnusableError as error:
+                unless_whole.close()
+                inner = None
+                if group.rank == 0:
+                    warnings.warn(f"ubep fans tokens out with torch.distributed: {error}", stacklevel=6)
+        inner = inner or on_every_rank(_collective_engine, own, inside)
+        kind, plan = FixedEngine if route == FIXED else CountedEngine, _plan_without_kernels(group, settings)
+        engine = kind(group, backend, plan, (settings.topology, route), inner, kernels)
+        unless_whole.pop_all()
+    return engine
+
+
+def _route(group: Group, settings: Settings) -> str:
+    assert settings.topology is not None
+    check_route(route := settings.route, settings.topology)
     if not all(group.on_every_rank(is_built, settings.timeout)):
         if route == "fast":
             raise RuntimeError(
                 "route='fast' needs FAST's planner, which is not built on every rank; use route='auto'"
             )
-        route = "direct"
+        route = "direct" if route == "auto" else route
     _log.decision(
         group.rank, "torch.distributed joins %d fabrics, by route %s", len(fabrics(settings.topology)), route
     )
-    choices = Choices(NO_PROTOCOL, "natural", 1, settings.timeout)
-    plan = make_plan(group.rank, settings.topology, settings.shapes, backend.profile, choices)
-    return CollectiveEngine(group, backend, settings.device, plan, settings.topology, route, inner)
+    return route
+
+
+def _as_relays(settings: Settings, rank: int, members: list[int]) -> Settings:
+    """Those of a fabric's own engine, which has that fabric's experts and the tokens that it takes in."""
+    assert settings.topology is not None
+    relays, shapes = Relays(settings.topology), settings.shapes
+    fabric, firsts = int(relays.fabric_of[rank]), shapes.placement(len(relays.fabric_of))
+    inside = (0, *itertools.accumulate(firsts[member + 1] - firsts[member] for member in members))
+    tokens = relays.most_tokens(fabric, shapes.max_tokens)
+    return dataclasses.replace(
+        settings,
+        shapes=dataclasses.replace(shapes, num_experts=inside[-1], first_expert=inside, max_tokens=tokens),
+        topology=part_of(settings.topology, members),
+        bands=Bands(len(relays.band_firsts(fabric)), shapes.max_tokens),
+    )
+
+
+def _check_relays(inside: Settings) -> None:
+    assert inside.bands is not None and inside.shapes.first_expert is not None  # noqa: PT018
+    tokens, sources = inside.shapes.max_tokens, inside.bands.number * (len(inside.shapes.first_expert) - 1)
+    if tokens > constants.UBEP_MAX_TOKENS or sources > constants.UBEP_MAX_EXPERTS:
+        raise RuntimeError(
+            f"a rank may take in {tokens} tokens from {sources} sources, and the kernels' limits are "
+            f"{constants.UBEP_MAX_TOKENS} and {constants.UBEP_MAX_EXPERTS}; lower max_tokens, and give each "
+            "server consecutive ranks"
+        )
 
 
 def _describe(backend: Backend, settings: Settings) -> Device:
@@ -192,8 +273,10 @@ def _workers(backend: Backend, devices: list[Device], rank: int, settings: Setti
 def _choices(backend: Backend, devices: list[Device], rank: int, settings: Settings) -> Choices:
     workers = _workers(backend, devices, rank, settings)
     roles = settings.roles.among(workers) if settings.roles else None
-    lendable = min(device.lendable_bytes for device in devices)
-    return Choices(settings.protocol, settings.mapper, workers, settings.timeout, roles, lendable)
+    lendable = 0 if settings.bands else min(device.lendable_bytes for device in devices)
+    return Choices(
+        settings.protocol, settings.mapper, workers, settings.timeout, roles, lendable, settings.bands
+    )
 
 
 def _native_engine(group: Group, backend: Backend, devices: list[Device], settings: Settings) -> NativeEngine:

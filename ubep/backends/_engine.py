@@ -17,6 +17,7 @@ from torch.autograd import profiler
 
 from ubep._errors import CommError, reworded
 from ubep.backends._call import COMBINE, FINISH, START, UNSET, Call
+from ubep.backends._faults import Fault
 from ubep.backends._outputs import Outputs
 from ubep.backends._registry import Backend
 from ubep.scheduler._plan import Plan
@@ -37,6 +38,7 @@ class Engine(abc.ABC):
     roles: Split | None = None
     can_be_captured: bool  # by a graph, since no call reads a value on the host
     splits_calls: bool  # otherwise the start of a call does all of it
+    spans_fabrics = False
 
     def __init__(
         self, backend: Backend, device: torch.device, plan: Plan, handle_words: Callable[[int, int, int], int]
@@ -131,6 +133,17 @@ class Engine(abc.ABC):
     def read_word(self, words: Tensor, index: int) -> int | None:
         """Of a handle. None where the host would have to wait for the device to know."""
 
+    @abc.abstractmethod
+    def find_fault(self) -> Fault | None:
+        """For an engine that this one serves. Any thread may ask, and it waits for nothing."""
+
+    def give_up_on(self, alarm: threading.Event) -> None:
+        """Long waits on the host end once it is set."""
+        self.closing = alarm
+
+    def interrupt(self) -> None:  # noqa: B027
+        """The same for waits on a device. Any thread may call it."""
+
     def on_failure(self, report: Callable[[str], None]) -> None:  # noqa: B027
         """Report a failure that no call may ever raise, as under graph replay, where no Python runs."""
 
@@ -181,13 +194,16 @@ class Engine(abc.ABC):
         self.outputs.release()
 
     def _refuse(self) -> NoReturn:
+        raise self._refused()
+
+    def _refused(self) -> Exception:
         assert self._refusal is not None
-        raise copy.copy(self._refusal)
+        return copy.copy(self._refusal)
 
     def _failed(self, error: CommError) -> Exception:
         """Refuse every call from now on."""
         self._refusal = self._with_remedy(error)
-        return copy.copy(self._refusal)
+        return self._refused()
 
     def _with_remedy(self, error: CommError) -> Exception:
         return reworded(error, f"{error}. This buffer stays failed; {self.remedy(error)}")

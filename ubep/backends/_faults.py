@@ -18,6 +18,9 @@ _PHASES = {
     constants.UBEP_ROWS: "rows",
 }
 
+# Only the host finds this one. got, expected: the peer's and the finder's bound.
+UNEVEN_BOUNDS = -1
+
 
 class Fault(NamedTuple):
     """As ubep_fault."""
@@ -71,6 +74,11 @@ def _cause(fault: Fault, plan: Plan) -> str:
             return "the handle's routing has been overwritten"
         case constants.UBEP_TIMEOUT:
             return "one of its own workers did not run; use fewer workers"
+    if fault.kind == UNEVEN_BOUNDS:
+        return (
+            f"its max_tokens is {fault.expected}, but rank {fault.peer}'s is {fault.got}; "
+            "with route='fixed', pass the same on every rank"
+        )
     return "it was interrupted"
 
 
@@ -79,7 +87,7 @@ def _awaited(fault: Fault, processes: Processes) -> list[int]:
     return processes.stopped() or list(fault.silent) or [fault.peer]
 
 
-def _blame(fault: Fault, plan: Plan, processes: Processes) -> tuple[list[int], str, str]:
+def blame(fault: Fault, plan: Plan, processes: Processes) -> tuple[list[int], str, str]:
     """The ranks at fault, what they did if the finder is not among them, and the cause."""
     peer, differs = fault.peer, in_words(fault.got) != in_words(fault.expected)
     match fault.kind:
@@ -96,7 +104,7 @@ def _blame(fault: Fault, plan: Plan, processes: Processes) -> tuple[list[int], s
             return [fault.finder, peer], "", _cause(fault, plan)
         case constants.UBEP_CORRUPT | constants.UBEP_MISMATCH if fault.phase != constants.UBEP_ROUTING:
             return [peer], "sent impossible data", f"what rank {peer} sent is corrupt"
-    return [fault.finder], "", _cause(fault, plan)
+    return [fault.finder, *[peer] * (fault.kind == UNEVEN_BOUNDS)], "", _cause(fault, plan)
 
 
 def failure(fault: Fault, cause: str, ranks: list[int], lead: str = "") -> CommError:
@@ -106,7 +114,7 @@ def failure(fault: Fault, cause: str, ranks: list[int], lead: str = "") -> CommE
 
 
 def explain(fault: Fault, plan: Plan, processes: Processes) -> CommError:
-    ranks, deed, cause = _blame(fault, plan, processes)
+    ranks, deed, cause = blame(fault, plan, processes)
     return failure(fault, cause, ranks, f"{processes.name(ranks)} {deed}, so " * bool(deed))
 
 

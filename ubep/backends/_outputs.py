@@ -50,7 +50,7 @@ class Outputs:
         self, plan: Plan, device: torch.device, handle_words: Callable[[int, int, int], int]
     ) -> None:
         self._top_k, self._local_experts = plan.shapes.top_k, plan.num_local_experts
-        self._handle_words = functools.lru_cache(maxsize=256)(handle_words)
+        self.count_words = functools.lru_cache(maxsize=256)(handle_words)
         # For any number of tokens, so that `out=` keeps its memory.
         top_k = self._top_k
         self.handle_words: Callable[[Layout], int] = functools.lru_cache(maxsize=256)(
@@ -95,7 +95,7 @@ class Outputs:
         if call.handle is UNSET:
             call.handle = empty[torch.int32](self.handle_words(layout))
             return
-        words = self._handle_words(layout.num_offsets, call.num_tokens * self._top_k, layout.capacity)
+        words = self.count_words(layout.num_offsets, call.num_tokens * self._top_k, layout.capacity)
         if call.handle.numel() < words:
             raise ValueError(f"the handle has {call.handle.numel()} words; this call needs {words}")
 

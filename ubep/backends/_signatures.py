@@ -11,10 +11,14 @@ _DESCRIPTIONS = 1 << constants.UBEP_DESCRIPTION_BITS
 
 def signature(call: Call, handle_call: int) -> int:
     flag = call.options.weighted if call.operation == DISPATCH else call.returns_by_rank
-    word = (
-        handle_call * _DESCRIPTIONS + call.format.description if call.format.kind == SUPPLIED else handle_call
-    )
-    return int(((word * 2 + flag) * _KINDS + call.format.kind) * _OPERATIONS + call.operation) % 2**63
+    word = ((call.format.description * 2 + flag) * _KINDS + call.format.kind) * _OPERATIONS + call.operation
+    return with_handle(word, handle_call)
+
+
+def with_handle(word: int, handle_call: int) -> int:
+    """From the signature of the same call with no handle."""
+    is_supplied = word // _OPERATIONS % _KINDS == SUPPLIED
+    return int(word + handle_call * (_DESCRIPTIONS if is_supplied else 1) * 2 * _KINDS * _OPERATIONS) % 2**63
 
 
 def in_words(word: int) -> str:

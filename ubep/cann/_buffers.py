@@ -157,7 +157,7 @@ def _make(group: Group, needs_graphs: bool, **settings: Any) -> Buffer:
         buffer.close()
         raise (UnusableError if is_first else RuntimeError)(
             f"ubep cannot serve this group of {group.size} ranks: they span several fabrics, and a graph "
-            "cannot capture calls between those; keep the group within one superpod"
+            "cannot capture calls between those; keep the group within one superpod, or set UBEP_ROUTE=fixed"
         )
     if is_first and group.rank == 0:
         logger().info(

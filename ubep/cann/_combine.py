@@ -74,7 +74,7 @@ def combine(
     extras = Extras(
         waits, *sizes.special_experts, None, own_x, const_rows, addend, residual, residual is not None
     )
-    wrapped = buffer.wrap_handle(handle, sizes.tokens, sizes.rows)
+    wrapped = buffer.wrap_handle(handle, sizes.tokens, sizes.rows, False, sizes.max_tokens)
     if not as_int8:
         return buffer.combine_unchecked(x, wrapped, weights, extras)
     # To the kernel every special expert is then a zero expert, for which no row comes.

@@ -35,7 +35,7 @@ class DispatchOptions:
 
 
 def buffer_for(group: Group, sizes: Sizes, x: Tensor, slot_by_slot: bool = False) -> Buffer:
-    """With `slot_by_slot`, each slot is a token with a row of its own. The handle comes out the same."""
+    """With `slot_by_slot`, each slot is a token with a row of its own. In one fabric, handles are alike."""
     slots, experts = sizes.top_k + sizes.shared_experts, sizes.routed_experts + sizes.shared_ranks
     tokens, top_k = (sizes.max_tokens * slots, 1) if slot_by_slot else (sizes.max_tokens, slots)
     return _buffers.buffer_for(group, tokens, x.device, experts, x.shape[1], top_k, x.dtype, sizes.placement)
@@ -71,7 +71,7 @@ def dispatch(group: Group, sizes: Sizes, x: Tensor, ids: Tensor, options: Dispat
     if options.expert_scales is not None:
         dense("expert_scales", options.expert_scales, FP32, device, ids.shape)
     num_sources, num_weights = lengths(sizes, options)
-    smooths, sent, sent_scales = options.scales is not None, x, None
+    smooths, sent, sent_scales, routing = options.scales is not None, x, None, (ids, mask)
     if smooths:
         (sent, sent_scales), quant = _smooth(x, ids, options.scales, sizes, quant), None
     if smooths or sizes.shared_ranks:
@@ -81,9 +81,12 @@ def dispatch(group: Group, sizes: Sizes, x: Tensor, ids: Tensor, options: Dispat
 
     buffer, (new_ints, new_floats) = buffer_for(group, sizes, x, smooths), _allocators(device)
     assist, source_counts = new_ints(sizes.assist_words), new_ints(num_sources)
-    handle = buffer.wrap_handle(assist, tokens, sizes.rows, options.expert_token_nums_type == 0)
+    bound = sizes.max_tokens * (sizes.top_k + sizes.shared_experts if smooths else 1)
+    handle = buffer.wrap_handle(assist, tokens, sizes.rows, options.expert_token_nums_type == 0, bound)
     extras = Extras(waits, *sizes.special_experts, source_counts)
     rows, counts, scales, _ = buffer.dispatch_unchecked(sent, ids, mask, quant, sent_scales, handle, extras)
+    if smooths and buffer.spans_fabrics:  # where it does matter which slots are one token's
+        assist = rebuild_handle(group, sizes, *routing)
     if scales is None:
         scales = new_floats(sizes.rows)
     return (

@@ -18,8 +18,6 @@ from ubep.deep_ep._windows import Use
 
 _QUANTS = {"bf16": None, "int8": "int8"}
 _ASCEND_950_MODES = ("mx_fp8_e4m3", "mx_fp8_e5m2", "mx_fp4_e2m1", "pertoken_fp8_e4m3")
-# Above what any back end's handle takes for a slot, for a row, and for itself. A call checks that.
-_HANDLE_WORDS = 8
 
 
 class PackedHandle(NamedTuple):
@@ -89,8 +87,7 @@ class Buffer(Base):
         ).read()
         ep, pairs = self._windows.get(Use.COUNTED, shapes, arrivals.most_tokens).ep, sum(arrivals.per_expert)
         # An output of just these rows: the worst case of a prefill would take gigabytes.
-        words = ids.new_empty(_HANDLE_WORDS * (ids.numel() + pairs + 2), dtype=torch.int32)
-        into = ep.wrap_handle(words, tokens, max(pairs, 1))
+        into = ep.wrap_handle(None, tokens, max(pairs, 1))
         got = ep.dispatch_unchecked(rows.x, ids, None, quant, None, into, core.Extras())
         counts = list(itertools.accumulate(arrivals.per_expert)) if _wants_sums() else arrivals.per_expert
         unread = [ids.new_empty(pairs, top_k, dtype=dtype) for dtype in (ids.dtype, torch.float32)]
@@ -137,7 +134,7 @@ class Buffer(Base):
         ids = _arguments.expert_ids(topk_idx, rows.x)
         shapes = rows.shapes(_arguments.experts(num_experts, self.group_size), ids.shape[1])
         most = whole_number("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank)
-        ep = self._windows.get(Use.PACKED, shapes, most).ep
+        ep = self._windows.get(Use.DECODE, shapes, most).ep
         got = ep.dispatch(rows.x, ids, None, quant, max_tokens=most)
         counts, hook = (
             got.counts.cumsum(0) if _wants_sums() else got.counts,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ubep._buffer import Buffer
-from ubep._environment import variables
+from ubep._environment import AUTO, variables
 from ubep._group import Group, init
 from ubep._log import logger
 from ubep._settings import MAX_TOKENS, accelerator
@@ -20,6 +20,7 @@ class Use(enum.Enum):
     COUNTED = enum.auto()  # the host has read every rank's counts, so no graph has captured the dispatch
     TOKENS = enum.auto()
     PACKED = enum.auto()
+    DECODE = enum.auto()  # packed; this and the lanes are the low-latency mode, which graphs capture
     FIRST_LANE = enum.auto()
     SECOND_LANE = enum.auto()
 
@@ -66,8 +67,12 @@ class Windows:
         elif kept:
             size = max(size, min(2 * kept[-1].max_tokens, MAX_TOKENS))
         # Set-up tries to allocate the capacity, which only the packed layout needs.
-        capacity = None if use in (Use.PACKED, Use.COUNTS) else 1
-        ep = Buffer(self.group, max_tokens=size, capacity=capacity, name=use.name, **shapes._asdict())
+        capacity = None if use in (Use.PACKED, Use.DECODE, Use.COUNTS) else 1
+        is_fixed = use in (Use.DECODE, Use.FIRST_LANE, Use.SECOND_LANE) and "route" not in variables()
+        route = "fixed" if is_fixed else AUTO
+        ep = Buffer(
+            self.group, max_tokens=size, capacity=capacity, route=route, name=use.name, **shapes._asdict()
+        )
         ep.on_failure(
             lambda text: logger().error("ubep's results are invalid from here on: %s", text),
             lambda _: "make a new deep_ep buffer on every rank, and capture any graphs again",

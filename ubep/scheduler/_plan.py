@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -35,6 +36,13 @@ class Shapes:
         return ranks * tokens * min(self.top_k, self.most_local_experts(ranks))
 
 
+class Bands(NamedTuple):
+    """Of a fabric whose ranks are relays; ubep/scheduler/_relays.py explains them."""
+
+    number: int
+    most_tokens: int  # that one relay has of each
+
+
 @dataclass(frozen=True)
 class Choices:
     protocol: str
@@ -43,6 +51,7 @@ class Choices:
     timeout: float
     roles: Roles | None = None  # None takes the cost model's
     lendable_bytes: int = 0
+    bands: Bands | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,7 @@ class Plan:
     unmaps_dead_peers: bool
     lent_rows: int
     header_parts: int
+    band_tokens: int
     num_workers: int
     roles: Roles
     num_reducers: int
@@ -95,7 +105,7 @@ def make_plan(rank: int, topology: Topology, shapes: Shapes, profile: Profile, c
     # Enough for the padded layout, and for the packed one with gaps.
     most_rows = size * shapes.max_tokens * (shapes.most_local_experts(size) + shapes.top_k)
     mapper = profile.mapper if choices.mapper == "auto" else choices.mapper
-    parts = _header_parts(size, shapes, profile)
+    parts, band_tokens = choices.bands or (_header_parts(size, shapes, profile), 0)
     if choices.protocol == "bsp":
         block_bytes, roles = 0, Roles(num_metadata=workers, first_sender=0, num_reorderers=workers)
     else:
@@ -116,6 +126,7 @@ def make_plan(rank: int, topology: Topology, shapes: Shapes, profile: Profile, c
         unmaps_dead_peers=profile.unmaps_dead_peers,
         lent_rows=min(most_rows, choices.lendable_bytes // row_bytes) if size > 1 else 0,
         header_parts=parts,
+        band_tokens=band_tokens,
         num_workers=workers,
         roles=roles,
         num_reducers=math.ceil(workers * profile.reducing) if overlaps else workers,

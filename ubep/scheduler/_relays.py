@@ -49,7 +49,7 @@ class Relays:
 
     def counterparts(self) -> Ints:
         """1 where a rank has its one relay in a fabric, whatever the routing. In its own, that is itself."""
-        return (self.lane_of[:, None] % self._lanes == self.lane_of).astype(np.int64)
+        return np.asarray(self.lane_of[:, None] % self._lanes == self.lane_of, np.int64)
 
     def most_tokens(self, fabric: int, max_tokens: int) -> int:
         """That one of its relays takes in, with its own, by either rule."""

@@ -1,5 +1,6 @@
 """The choice between a direct exchange and FAST, by a cost model quick enough for every call."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,10 +8,11 @@ import numpy as np
 from ubep.scheduler import _fast
 from ubep.scheduler._cost import Link, ideal_direct_time
 from ubep.scheduler._fast import FastPlan, Ints
-from ubep.scheduler._steps import Step, steps_for
+from ubep.scheduler._steps import Step, direct_steps, steps_for
 from ubep.scheduler._topology import Topology, fabrics
 
 ROUTES = ("auto", "direct", "fast")
+FIXED = "fixed"  # a buffer's only
 
 # A stage is cut into parts of at most this much on each lane, which bounds the staging memory.
 _MOST_PART_BYTES = 4 << 20
@@ -93,3 +95,10 @@ def choose_steps(
     if route == "auto" and direct <= fast_time(plan, row_bytes, links):
         return None
     return steps_for(plan, order, matrix, rank, part_rows(plan, row_bytes))
+
+
+def in_parts(matrix: Ints, rank: int, row_bytes: int) -> list[Step] | None:
+    """A direct exchange's steps, if it is so large that its first rows are worth passing on early."""
+    crossing = matrix - np.diag(matrix.diagonal())
+    parts = int(max(crossing.sum(0).max(), crossing.sum(1).max())) * row_bytes / _MOST_PART_BYTES
+    return direct_steps(matrix, rank, math.ceil(crossing.max() / math.ceil(parts))) if parts > 1 else None

@@ -16,7 +16,6 @@ from ubep.scheduler._fast import FastPlan, Ints
 class Step:
     sent: list[int]  # rows, by rank
     received: list[int]
-    inner: Ints  # the rows between the ranks of this server, by their places in it
     # What is sent, in order: (from the last step's arrivals and not the input, first row there, rows).
     sources: list[tuple[bool, int, int]] = field(default_factory=list)
     # Arrivals that have reached their destination: (first row among the arrivals, first in the output, rows).
@@ -32,10 +31,7 @@ def steps_for(plan: FastPlan, order: Ints, matrix: Ints, rank: int, part: int) -
     tiles = plan._matrix.reshape(-1, lanes, size // lanes, lanes).diagonal(axis1=0, axis2=2)
     most_local = int(tiles[~np.eye(lanes, dtype=bool)].max(initial=0))
     count = max(int((-(-plan._lengths // part)).sum()) + 2, -(-most_local // part) + 1)
-    inner = np.zeros((count, lanes, lanes), np.int64)
-    inside = moves[(moves[:, 1] // lanes == server) & (moves[:, 2] // lanes == server)]
-    np.add.at(inner, (inside[:, 0], inside[:, 1] % lanes, inside[:, 2] % lanes), inside[:, 7])
-    steps = [Step([0] * size, [0] * size, each) for each in inner]
+    steps = [Step([0] * size, [0] * size) for _ in range(count)]
 
     moves[:, 1:5] = order[moves[:, 1:5]]
     input_first = (matrix[rank].cumsum() - matrix[rank]).tolist()
@@ -52,6 +48,26 @@ def steps_for(plan: FastPlan, order: Ints, matrix: Ints, rank: int, part: int) -
         own = source == rank
         steps[index].sources.append((not own, input_first[destination] + first if own else held[piece], rows))
     return steps[0 if plan._summary.most_balanced else 1 :]
+
+
+def direct_steps(matrix: Ints, rank: int, part: int) -> list[Step]:
+    """A direct exchange, of at most `part` rows between two ranks at a time."""
+    crossing = matrix - np.diag(matrix.diagonal())
+    inputs, outputs = (each.cumsum() - each for each in (matrix[rank], matrix[:, rank]))
+    steps = []
+    for first in range(0, int(crossing.max()), part):
+        sent, received = ((each - first).clip(0, part) for each in (crossing[rank], crossing[:, rank]))
+        sources = np.stack([inputs + first, sent], 1)[sent > 0].tolist()
+        deliveries = np.stack([received.cumsum() - received, outputs + first, received], 1)[received > 0]
+        steps.append(
+            Step(
+                sent.tolist(),
+                received.tolist(),
+                [(False, at, rows) for at, rows in sources],
+                deliveries.tolist(),
+            )
+        )
+    return steps
 
 
 def _sorted(moves: Ints, peer_column: int) -> list[list[int]]:

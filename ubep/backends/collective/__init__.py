@@ -1,1 +1,1 @@
-"""The engine on torch.distributed, which also joins the fabrics of a group that spans several."""
+"""One fabric with no kernels: torch.distributed moves the rows, and torch places them."""

@@ -1,231 +1,171 @@
-"""Dispatch and combine as exchanges of rows, for `collective` and for groups that span several fabrics.
+"""Dispatch and combine as exchanges of rows.
 
-Every call starts with headers, which give all ranks the traffic matrix and any fault that one has found.
-They are read on the host, so a graph cannot capture these calls, and a split call's start does all of it.
+A dispatch's message gives every rank all the ids, and so the traffic and any fault. The host reads them, so a
+graph cannot capture these calls, and a split call's start does all of it. As in the kernels, a token crosses
+to a rank once. A few rows in host memory travel in that same message.
 """
 
-import contextlib
-import weakref
-from collections.abc import Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ubep._alltoall import Exchanger
-from ubep._alltoall.communicator import stream_module
-from ubep._alltoall.peers import Cause, Kind, Peers, is_stall
-from ubep._bootstrap import waiting
-from ubep._errors import CommError
+from ubep._alltoall.mailbox import Bytes, most_enclosed
 from ubep._group import Group
-from ubep._torch_state import isolated, keeping_subnormals
+from ubep._torch_state import keeping_subnormals
 from ubep.backends._abi import constants
 from ubep.backends._call import DISPATCH, Call
-from ubep.backends._engine import CLOSED, Engine, engines
-from ubep.backends._faults import Fault, explain, failure, warn_of_wait
-from ubep.backends._layouts import PADDED
+from ubep.backends._engine import engines
 from ubep.backends._registry import NO_PROTOCOL, Backend
 from ubep.backends._signatures import signature
-from ubep.backends.collective import _combine, _dispatch, _rows
-from ubep.backends.collective._fabric import FabricMover
+from ubep.backends.collective import _combine, _dispatch
+from ubep.backends.collective._handle import Handle, Origins, handle_words
+from ubep.backends.networked import headers, sums
+from ubep.backends.networked.engine import Crossing, NetworkedEngine, Shape
+from ubep.backends.networked.memory import Fields, as_bytes, masked_ids, quantize
 from ubep.scheduler._fast import Ints
 from ubep.scheduler._plan import Plan
-from ubep.scheduler._topology import Topology, fabrics
+from ubep.scheduler._steps import Step
 
-_LIMITS = 4  # words that end a dispatch's header
-_FAULT_KINDS: dict[int, int] = {Kind.WAITED: constants.UBEP_TIMEOUT, Kind.GONE: constants.UBEP_PEER_GONE}
-
-
-def _as_fault(cause: Cause) -> Fault:
-    kind, peer = _FAULT_KINDS.get(cause.kind, constants.UBEP_INTERRUPTED), (*cause.ranks, cause.finder)[0]
-    where = cause.phase, cause.operation, cause.finder, peer, cause.call
-    return Fault(kind, *where, round(cause.waited * 1e9), silent=tuple(cause.ranks))
+# A header's own words: whether the body has the rows, and where each band's tokens start.
+_ENCLOSES, _STARTS = headers.WORDS, headers.WORDS + 1
 
 
-class CollectiveEngine(Engine):
-    """`inner` is this fabric's kernels; without it torch.distributed moves every row."""
-
+class CollectiveEngine(NetworkedEngine):
     can_be_captured = splits_calls = False
+    protocol, window_bytes = NO_PROTOCOL, 0
 
-    def __init__(
-        self,
-        group: Group,
-        backend: Backend,
-        device: torch.device,
-        plan: Plan,
-        topology: Topology,
-        route: str,
-        inner: Engine | None,
-    ) -> None:
-        super().__init__(backend, device, plan, _rows.handle_words)
-        self.protocol, self.window_bytes = (inner.protocol, inner.window_bytes) if inner else (NO_PROTOCOL, 0)
-        self._topology, self._route, self._inner = topology, route, inner
-        self._peers = peers = Peers(
-            group, plan.timeout, lambda wait, processes: warn_of_wait(_as_fault(wait), processes)
+    def __init__(self, group: Group, backend: Backend, device: torch.device, plan: Plan) -> None:
+        shapes, self._bands = plan.shapes, plan.header_parts if plan.band_tokens else 1
+        self._most_enclosed = most_enclosed(group.size)
+        body_bytes = 2 * shapes.max_tokens * shapes.top_k + self._most_enclosed
+        super().__init__(group, backend, device, plan, Shape(2 + self._bands, body_bytes, handle_words))
+        # By id; the last is for those that have no expert.
+        self._rank_of = np.repeat(
+            np.arange(group.size + 1), np.diff([*plan.first_expert, shapes.num_experts + 1])
         )
-        peers.closing = self.closing
-        if inner is not None:
-            inner.closing = self.closing
-            self.workers, self.roles = inner.workers, inner.roles
-        self._leave = weakref.finalize(self, peers.leave)
-        self._leave.atexit = False
-        network = peers.connect(group, device)
-        self._streams = stream_module(device)
-        self._finished: Any = None  # the event behind the last call
-        members = next(each for each in fabrics(topology) if group.rank in each)
-        self._fabric = None if inner is None else FabricMover(network, inner, members)
-        self._exchanger: Exchanger | None = Exchanger(self._fabric or network, group.rank)
-        self._placement = _rows.Placement(plan, device)
-        peers.call = plan.last_call
         engines.add(self)
 
-    @isolated
-    def read_word(self, words: Tensor, index: int) -> int:
-        return int(words[index])
+    def _begin(self, call: Call) -> Crossing:
+        crossing = (self._dispatch if call.operation == DISPATCH else self._combine)(call)
+        if self._sentry is not None:
+            self._sentry.begin()
+        return crossing
 
-    @isolated
-    def _run(self, call: Call) -> None:
-        peers = self._peers
-        peers.call, peers.operation, peers.phase = peers.call + 1, call.operation, constants.UBEP_ROUTING
-        try:
-            peers.in_call = True
-            stream = self._streams and self._streams.current_stream(self.device)
-            if self._finished is not None:
-                stream.wait_event(self._finished)
-            (self._dispatch if call.operation == DISPATCH else self._combine)(call)
-            if self._streams:
-                call.handle.record_stream(stream)  # which the dispatch may have allocated on another
-                self._finished = stream.record_event()
-        except BaseException as error:
-            # Whatever stopped this rank, the others are now out of step with it.
-            if self._refusal is None:
-                self._failed(self._explain(peers.give_up(error)))
-                self._abandon_fabric()
-            raise
-        finally:
-            peers.in_call = False
+    def _dispatch(self, call: Call) -> Crossing:
+        plan, host, options, top_k = self.plan, self._host, call.options, self.plan.shapes.top_k
+        experts, size = plan.shapes.num_experts, plan.num_ranks
+        handle = Handle.read(host, call, top_k) if options.replays else None
+        ids = handle.ids if handle else host.read(masked_ids(call))
+        mistake, shared_ids = headers.bad_id(ids, call, experts), ids.clip(-1, experts).astype(np.int16)
+        goes = np.zeros((size + 1, len(ids)), bool)
+        goes[self._rank_of[shared_ids.T], np.arange(len(ids))] = True
+        fields = Fields(call.format, top_k * options.weighted)
+        rows = self._rows_of_tokens(call, fields).index_select(0, host.upload(goes[:size].nonzero()[1]))
+        sent = goes[:size].sum(1)
 
-    def _dispatch(self, call: Call) -> None:
-        size, placement, layout = self.plan.num_ranks, self._placement, call.layout
-        ids, bad = _dispatch.live_ids(call, placement)
-        fault = self._fault(constants.UBEP_BAD_EXPERT, *bad) if bad else self._fault(0)
-        rows, sent = keeping_subnormals(lambda: _dispatch.rows_to_send(call, ids, placement), self.device)
-        number = _rows.Handle(call, placement.top_k).head().call if call.options.replays else 0
-        limits = [call.num_tokens, layout.max_tokens, layout.capacity, layout.kind == PADDED]
-        told = self._meet(call, number, fault, [*sent, *limits])
-        self._check_room(told[:, size:-_LIMITS].sum(0), *told[:, -_LIMITS:].T)
-        arrivals = self._exchange(rows, told[:, :size])
-        received, number = told[:, self.plan.rank], self._peers.call
-        keeping_subnormals(
-            lambda: _dispatch.place(call, ids, arrivals, received, number, placement), self.device
+        starts = [0, len(ids)] if options.band_starts is None else host.read(options.band_starts).tolist()
+        most = len(ids) * (options.band_starts is None)  # the relays' owner has checked their bound
+        header = headers.header(call, signature(call, handle.call if handle else 0), mistake, most)
+        told, bodies = self._meet_with(
+            call, header, starts, shared_ids.reshape(-1).view(np.uint8), rows, sent
+        )
+        tokens = told[:, -1].tolist()
+        every = np.concatenate(
+            [body[: 2 * top_k * count] for body, count in zip(bodies, tokens, strict=True)]
+        )
+        every = every.view(np.int16).reshape(-1, top_k)
+        slots = np.bincount(every.ravel() + 1, minlength=experts + 2)[1:-1]
+        self._check(headers.find_overflow(self._here(), told, slots, plan))
+
+        is_here = self._rank_of[every] == plan.rank
+        comes = is_here.any(1)
+        ranks, bands = np.divmod(
+            np.arange(size * self._bands).repeat(np.diff(told[:, _STARTS:]).ravel())[comes], self._bands
+        )
+        local_ids = np.where(is_here, every - np.int64(plan.first_expert[plan.rank]), -1)[comes]
+        bodies = [body[2 * top_k * count :] for body, count in zip(bodies, tokens, strict=True)]
+        arrived, received = rows.new_empty(len(ranks), fields.row_bytes), np.bincount(ranks, minlength=size)
+        move = self._receive(told, bodies, rows, arrived, Step(sent.tolist(), received.tolist()))
+        arrivals, number = (
+            _dispatch.Arrivals(arrived, fields, local_ids, ranks, bands * size + ranks),
+            self._peers.call,
         )
 
-    def _check_room(
-        self, slots: Ints, tokens: Ints, bounds: Ints, capacities: Ints, are_padded: Ints
-    ) -> None:
-        """`slots` is by expert, and the rest by rank."""
-        firsts, size, peer = self.plan.first_expert[:-1], self.plan.num_ranks, int(tokens.argmax())
-        for rank in (bounds < tokens[peer]).nonzero()[0].tolist():
-            self._fail(
-                self._fault(constants.UBEP_OVER_TOKENS, tokens[peer], bounds[rank])._replace(
-                    finder=rank, peer=peer
-                )
+        def end(is_spoilt: Tensor | None) -> None:
+            starts, valid_rows, origins = keeping_subnormals(
+                lambda: _dispatch.place(call, arrivals, size * self._bands, host), self.device
             )
-        for kind, needs, has in (
-            (constants.UBEP_EXPERT_FULL, np.maximum.reduceat(slots, firsts) * are_padded, bounds * size),
-            (constants.UBEP_OVER_CAPACITY, np.add.reduceat(slots, firsts), capacities),
-        ):
-            for rank in (needs > has).nonzero()[0].tolist():
-                self._fail(
-                    self._fault(kind, needs[rank], has[rank])._replace(phase=constants.UBEP_SUMS, finder=rank)
-                )
+            if handle is None:
+                Handle(ids, number, valid_rows, origins).write(host, call, starts)
+            if is_spoilt is not None:
+                offsets = call.handle[: 2 * call.layout.num_offsets * (handle is None)]
+                for each in (call.counts, offsets, call.extras.source_counts, call.extras.source_rows):
+                    each is None or each.masked_fill_(is_spoilt, 0)
 
-    def _combine(self, call: Call) -> None:
-        placement, room = self._placement, call.layout.num_rows
-        head = (handle := _rows.Handle(call, placement.top_k)).head()
-        fits = head.valid_rows <= room
-        fault = self._fault(0 if fits else constants.UBEP_OVER_CAPACITY, head.valid_rows, room)
-        origins = handle.origins(head.slots if fits else 0)
-        rows, sent = keeping_subnormals(
-            lambda: _combine.rows_to_return(call, origins, placement), self.device
+        return Crossing(move, end)
+
+    def _rows_of_tokens(self, call: Call, fields: Fields) -> Tensor:
+        values, scales = keeping_subnormals(lambda: quantize(call), self.device)
+        if fields.row_bytes == call.format.value_bytes:
+            return as_bytes(values)
+        rows = torch.empty(len(values), fields.row_bytes, dtype=torch.uint8, device=self.device)
+        fields.write(rows, values, scales, call.weights)
+        return rows
+
+    def _combine(self, call: Call) -> Crossing:
+        host, shapes, size, room = self._host, self.plan.shapes, self.plan.num_ranks, call.layout.num_rows
+        handle, mistake = Handle.read(host, call, shapes.top_k), headers.Mistake()
+        origins = handle.origins
+        if handle.valid_rows > room:
+            mistake = headers.Mistake(constants.UBEP_OVER_CAPACITY, handle.valid_rows, room)
+            origins = Origins(*(each[:0] for each in origins))
+        ranks, rank = self._rank_of[np.minimum(handle.ids, shapes.num_experts)], self.plan.rank
+        terms, received = _combine.terms_at_home(call, handle.ids, ranks, self.plan, host)
+        received[rank] = 0
+        rows, homes = keeping_subnormals(
+            lambda: _combine.rows_to_return(call, origins, rank, int(received.sum()), host), self.device
         )
-        told = self._meet(call, head.call, fault, sent + [0] * (placement.num_experts + _LIMITS))
-        arrivals = self._exchange(rows, told[:, : len(sent)])
-        keeping_subnormals(lambda: _combine.reduce(call, handle.ids.long(), arrivals, placement), self.device)
+        sent = np.bincount(homes[homes != rank], minlength=size)
+        leaving, arrived = rows[: int(sent.sum())], rows[int(sent.sum()) :]
+        header = headers.header(call, signature(call, handle.call), mistake, 0)
+        told, bodies = self._meet_with(call, header, [], np.empty(0, np.uint8), leaving, sent)
+        move = self._receive(
+            told, bodies, leaving, rows[len(homes) :], Step(sent.tolist(), received.tolist())
+        )
 
-    def _meet(self, call: Call, handle_call: int, own: Fault, numbers: list[int]) -> Ints:
-        """Every rank's numbers, which start with its rows for each rank. A fault of kind 0 is none."""
-        expected_word = signature(call, handle_call)
-        header = [expected_word, own.kind, own.got, own.expected, *numbers]
-        with self._waiting(constants.UBEP_HEADERS):
-            headers: Ints = self._peers.gather(header, call.extras.waits).numpy()
-        for peer, (theirs, kind, got, expected) in enumerate(headers[:, :4].tolist()):
-            if theirs != expected_word:
-                self._fail(self._fault(constants.UBEP_MISMATCH, theirs, expected_word)._replace(peer=peer))
-            if kind:
-                self._fail(own._replace(kind=kind, finder=peer, got=got, expected=expected))
-        return headers[:, 4:]
+        def end(is_spoilt: Tensor | None) -> None:
+            keeping_subnormals(lambda: sums.reduce(call, arrived, terms, shapes.num_experts), self.device)
+            if is_spoilt is not None:
+                sums.spoil(call.out, is_spoilt)
 
-    def _exchange(self, rows: Tensor, matrix: Ints) -> Tensor:
-        exchanger = self._exchanger
-        if exchanger is None:  # a signal handler has closed the buffer
-            raise ValueError(CLOSED)
-        arrivals = rows.new_empty(int(matrix[:, self.plan.rank].sum()), rows.shape[1])
-        with self._waiting(constants.UBEP_ROWS):
-            exchanger.exchange(arrivals, rows, matrix, self._topology, self._route)
-        return arrivals
+        return Crossing(move, end)
 
-    @contextlib.contextmanager
-    def _waiting(self, phase: int) -> Iterator[None]:
-        self._peers.phase = phase
-        try:
-            yield
-        except RuntimeError as error:
-            if not is_stall(error):
-                raise
-            if self._refusal is not None:  # it has been closed under this call
-                self._refuse()
-            peers, closing = self._peers, self.closing.is_set()
-            own = peers.give_up(KeyboardInterrupt() if closing else error, in_wait=not closing)
-            self._abandon_fabric()
-            raise self._failed(self._explain(own if closing else peers.find_cause(error))) from error
+    def _meet_with(
+        self, call: Call, header: list[int], starts: list[int], lead: Bytes, rows: Tensor, sent: Ints
+    ) -> tuple[Ints, list[Bytes]]:
+        """Every rank's body is `lead`, and then its rows if they are few."""
+        encloses = not self._streams and int(sent.max()) * rows.shape[1] <= self._most_enclosed
+        ends = (sent.cumsum() * rows.shape[1] * encloses).tolist()
+        flat = rows.numpy().reshape(-1) if encloses else lead[:0]
+        bodies = [(lead, flat[begin:end]) for begin, end in zip([0, *ends], ends, strict=False)]
+        told, received = self._meet(call, header, [encloses, *starts], bodies)
+        own = bodies[self.plan.rank]
+        received[self.plan.rank] = np.concatenate(own) if len(lead) else own[1]
+        return told, received
 
-    def _explain(self, cause: Cause) -> CommError:
-        if cause.kind in _FAULT_KINDS and cause.ranks:
-            return explain(_as_fault(cause), self.plan, self._peers.processes)
-        return failure(_as_fault(cause), cause.text, list(cause.ranks))
-
-    def _fault(self, kind: int, got: int = 0, expected: int = 0) -> Fault:
-        """This rank's, in its present call and phase."""
-        peers, rank = self._peers, self.plan.rank
-        return Fault(kind, peers.phase, peers.operation, rank, rank, peers.call, got, expected)
-
-    def _fail(self, fault: Fault) -> NoReturn:
-        """For a fault that every rank finds in the headers."""
-        raise self._failed(explain(fault, self.plan, self._peers.processes))
-
-    def _abandon_fabric(self) -> None:
-        if self._fabric is not None:
-            self._fabric.abandon()
-
-    def _synchronize(self) -> None:
-        """A call returns once its rows have come, so what it leaves queued needs no peer."""
-
-        def watch(waited: float) -> None:
-            if self.closing.is_set():
-                raise ValueError(CLOSED)
-            if waited > self.plan.timeout:
-                cause = "its stream did not finish in time; look for other work that holds it up"
-                raise self._failed(failure(self._fault(0), cause, [self.plan.rank]))
-
-        if self._finished is not None:
-            waiting.poll(self._finished.query, watch)
+    def _receive(
+        self, told: Ints, bodies: list[Bytes], rows: Tensor, arrivals: Tensor, step: Step
+    ) -> Callable[[], object]:
+        """What brings the rows, unless the bodies have them all."""
+        if not told[:, _ENCLOSES].all():
+            network = self._network
+            return lambda: network.begin(arrivals, rows, step)()
+        parts = [body[: count * rows.shape[1]] for body, count in zip(bodies, step.received, strict=True)]
+        np.concatenate(parts, out=arrivals.numpy().reshape(-1))
+        return lambda: None
 
     def _close(self) -> None:
         super()._close()
-        self._exchanger = self._fabric = None
-        self._leave()
-        if self._inner is not None:
-            self._inner.close()
         self._peers.await_release()

@@ -152,6 +152,12 @@ class NativeEngine(Engine):
         finally:
             self._lock.release()
 
+    def find_fault(self) -> Fault | None:
+        fault = (
+            ffi.NULL if isinstance(self._refusal, ValueError) else self._library.ubep_find_fault(self._buffer)
+        )
+        return None if fault == ffi.NULL else Fault.read(fault, self.plan.num_ranks)
+
     def _explain(self, fault: Any) -> CommError:
         return explain(Fault.read(fault, self.plan.num_ranks), self.plan, self._processes)
 

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from ubep._errors import CommError
 from ubep._group import Group
+from ubep.backends import _watchdog
 from ubep.backends._abi import constants, ffi
 from ubep.backends._call import COMBINE, FINISH, NO_OPTIONS, Call
 from ubep.backends._engine import engines
 from ubep.backends._registry import Backend
 from ubep.backends._runtimes import after_lost_peer, lost_peers, refuse_in_capture, runtime, stream_attribute
-from ubep.backends.native import _teardown, _watchdog
+from ubep.backends.native import _teardown
 from ubep.backends.native._engine import NativeEngine
 from ubep.backends.native._library import Device, load
 from ubep.scheduler._plan import Plan
@@ -115,6 +116,10 @@ class StreamedEngine(NativeEngine):
             return error is not None
 
         _watchdog.add(self._teardown, look)
+
+    def interrupt(self) -> None:
+        if self._teardown.pending:
+            self._library.ubep_set_abort_flag(self._buffer, constants.UBEP_INTERRUPTED, self.plan.rank)
 
     def read_word(self, words: Tensor, index: int) -> None:
         return None

@@ -15,8 +15,8 @@ import torch
 
 from ubep._errors import CommError
 from ubep._group import Group
+from ubep.backends import _watchdog
 from ubep.backends._abi import constants
-from ubep.backends.native import _watchdog
 from ubep.backends.native._library import check
 from ubep.backends.native._waits import BusyError, Waits
 
