@@ -1,12 +1,13 @@
 """`ubep plan`: its cost model, its options and what it prints."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from ubep._cli import main
-from ubep._cli.plan import traffic
+from ubep._cli.plan import tokens, traffic
 
 # A row takes 10 us between servers and 1 us inside, after latencies of 2 and 0.5.
 LINKS = "--row-bytes 1000 --network-gbps 0.8 --fabric-gbps 8 --network-latency-us 2 --fabric-latency-us 0.5"
@@ -98,6 +99,57 @@ def test_the_plot(plan, tmp_path, arguments, printed, drawn):
     assert all(text in picture for text in ("SpreadOut", "lower bound", drawn))
 
 
+def test_the_three_crossings_worked_by_hand(plan):
+    # Rank 0 has both tokens. Experts 4 and 5 are on rank 2, and 6 is on rank 3.
+    np.save("ids.npy", [[4, 5, 6], [0, 4, -1], *[[-1] * 3] * 6])
+    command = f"--routing ids.npy --experts 8 --servers 2 --ranks-per-server 2 --tokens 2 {LINKS}"
+    ways = plan(f"{command} --json")["crossings"]
+    assert [way["network_bytes"] for way in ways.values()] == [4000, 3000, 2000]
+    # Ranks 2 and 3 take a token in each, and each hands it to the other.
+    assert ways["per_fabric"]["fan_out_us"] == 1.5
+    assert ways["per_fabric"]["modelled_us"] == {
+        "lower_bound": 10,
+        "fast": 1.5 + 12 + 1.5,
+        "direct": 22 + 1.5,
+    }
+    assert "Busiest server, network kB 4.0 3.0 2.0 Lower bound, modelled us 20.0 15.0 10.0" in plan(command)
+
+
+@pytest.mark.parametrize(("servers", "lanes", "experts"), [(3, 2, 20), (4, 4, 11), (1, 4, 12), (5, 1, 12)])
+def test_bytes_match_a_count_token_by_token(plan, servers, lanes, experts):
+    ranks = servers * lanes
+    ids = np.random.default_rng(0).integers(-1, experts, (2, ranks * 7, 4))
+    np.savez("ids.npz", expert_ids=ids)
+    sizes = f"--servers {servers} --ranks-per-server {lanes} --experts {experts} --tokens 7 --hidden 5"
+    ways = plan(f"--routing ids.npz --layer 1 {sizes} --json")["crossings"]
+    sent = {name: np.zeros((servers, servers), int) for name in ways}
+    for token, chosen in enumerate(ids[1]):
+        homes = [expert * ranks // experts for expert in chosen if expert >= 0]
+        for name, reached in (
+            ("per_slot", [rank // lanes for rank in homes]),
+            ("per_rank", [rank // lanes for rank in set(homes)]),
+            ("per_fabric", {rank // lanes for rank in homes}),
+        ):
+            for server in reached:
+                sent[name][token // 7 // lanes, server] += 10 * (server != token // 7 // lanes)
+    for name, way in ways.items():
+        assert way["network_bytes"] == sent[name].sum()
+        assert way["busiest_server_bytes"] == max(*sent[name].sum(0), *sent[name].sum(1))
+
+
+def test_a_preset_on_40_servers(plan):
+    text = plan("--preset qwen3-235b --servers 40 --tokens 16 --plot plan.svg")
+    assert "40 servers of 8 ranks Modelled for rows of 8,192 bytes" in text
+    assert "top-8 of 128 experts, 1 on a rank, with 192 idle ranks" in text
+    assert "Once per fabric" in Path("plan.svg").read_text()
+
+
+def test_drawn_routing_is_uniform_and_repeats_no_expert():
+    ids = np.sort(tokens._drawn(12, (10, 3000, 8), seed=0))
+    assert np.diff(ids).all()
+    assert np.bincount(ids.ravel()) == pytest.approx([20_000] * 12, rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -108,6 +160,16 @@ def test_the_plot(plan, tmp_path, arguments, printed, drawn):
         ("--exponent 1", "add --traffic zipf"),
         ("--servers 200", "at most 1024 ranks"),
         ("--network-gbps nan", "'nan' will not do"),
+        ("m.npy --preset kimi-k2", "for expert ids write --routing m.npy"),
+        ("--preset kimi-k2 --traffic zipf", "--preset is for routing and --traffic for generated"),
+        ("--preset kimi-k2 --layer 1", "add --routing FILE"),
+        ("--preset kimi-k2 --routing recorded", "most of kimi-k2's 384 idle"),
+        ("--preset kimi-k2 --servers 128 --tokens 9999", "use at most 2048"),
+        ("--preset gpt-oss --routing recorded", "--preset gpt-oss set this"),
+        ("--routing none.csv", "none.csv: No such file"),
+        ("--routing recorded --layer 4", "give 0 to 3"),
+        ("--routing recorded --experts 16", "fewer than the file's 32"),
+        ("--routing recorded --seed 1", "--seed is for uniform routing"),
         ("--plot plan.doc", "must end in one of"),
     ],
 )

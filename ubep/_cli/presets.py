@@ -1,4 +1,4 @@
-"""`--preset`: the sizes of real models' routed experts, for `ubep bench` and `ubep simulate`."""
+"""`--preset`: the sizes of real models' routed experts, for `ubep bench`, `plan` and `simulate`."""
 
 import argparse
 import contextlib
@@ -26,7 +26,7 @@ def applied(options: argparse.Namespace) -> Iterator[argparse.Namespace]:
     sizes = {
         name: size
         for name, size in PRESETS.get(options.preset, {}).items()
-        if getattr(options, name) is None and not (name == "hidden" and options.shape)
+        if getattr(options, name) is None and not (name == "hidden" and getattr(options, "shape", None))
     }
     try:
         yield argparse.Namespace(**vars(options) | sizes)

@@ -15,6 +15,7 @@ import numpy.typing as npt
 import torch
 
 DEFAULT_TOP_K = 8
+BUILT_IN = Path(__file__).with_name("granite-routing.npz")
 _ARRAYS = {"expert_ids", "weights"}
 _MAX_EXPERT_ID = 2**16 - 1
 _MAX_WEIGHT_SUM = 60000  # so that no result overflows fp16
@@ -53,9 +54,8 @@ def load(routing: str, synthetic: Sequence[str]) -> Recording | None:
     """Return the recording that `--routing` names, or None for one of the command's synthetic kinds."""
     if routing in synthetic:
         return None
-    built_in = Path(__file__).with_name("granite-routing.npz")
     try:
-        return _recording(_read(built_in if routing == "recorded" else Path(routing).expanduser()))
+        return _recording(_read(BUILT_IN if routing == "recorded" else Path(routing).expanduser()))
     except OSError as error:
         remedy = f"give {', '.join(synthetic)}, recorded or an .npz file"
         raise ValueError(f"--routing {routing}: {error.strerror}; {remedy}") from None

@@ -1,22 +1,25 @@
-"""The figures of `ubep plan`, from the cost model."""
+"""The figures of `ubep plan` for a traffic matrix, from the cost model."""
 
 import argparse
 
 from ubep._cli.output import Results
 from ubep._cli.plan import traffic
-from ubep.scheduler import _cost, _fast, fast_plan
+from ubep.scheduler import _cost, fast_plan
 
-_LINK_OPTIONS = ("row_bytes", "network_gbps", "fabric_gbps", "network_latency_us", "fabric_latency_us")
+LINK_OPTIONS = ("row_bytes", "network_gbps", "fabric_gbps", "network_latency_us", "fabric_latency_us")
 
 
-def figures(options: argparse.Namespace) -> Results:
-    if not _fast.is_built():
-        raise OSError(_fast.NOT_BUILT)
-    name, matrix, lanes = traffic.from_file(options) if options.file else traffic.generated(options)
-    plan = fast_plan(matrix, lanes)
+def links(options: argparse.Namespace) -> tuple[_cost.Link, _cost.Link]:
     row_bits = 8 * options.row_bytes
     network = _cost.Link(options.network_latency_us, row_bits / (1e3 * options.network_gbps))
     fabric = _cost.Link(options.fabric_latency_us, row_bits / (1e3 * options.fabric_gbps))
+    return network, fabric
+
+
+def figures(options: argparse.Namespace) -> Results:
+    name, matrix, lanes = traffic.from_file(options) if options.file else traffic.generated(options)
+    plan = fast_plan(matrix, lanes)
+    network, fabric = links(options)
     parts = _cost.pipeline(plan, network, fabric)
     planning = _cost.measure_planning(matrix, lanes) if options.with_planning else None
     stages = [
@@ -35,7 +38,7 @@ def figures(options: argparse.Namespace) -> Results:
         "traffic": name,
         "servers": len(matrix) // lanes,
         "ranks_per_server": lanes,
-        **{option: getattr(options, option) for option in _LINK_OPTIONS},
+        **{option: getattr(options, option) for option in LINK_OPTIONS},
         "lower_bound_rows": plan.lower_bound,
         "modelled_us": {
             "lower_bound": plan.lower_bound * network.row_us,

@@ -7,12 +7,12 @@ from rich.table import Table
 
 from ubep._cli.output import Results, counted, number_table, show
 
-_NAMES = {"lower_bound": "Lower bound", "fast": "FAST", "spread_out": "SpreadOut", "direct": "Direct, ideal"}
+NAMES = {"lower_bound": "Lower bound", "fast": "FAST", "spread_out": "SpreadOut", "direct": "Direct, ideal"}
 _MOST_STAGES = 24
-_DIRECT = "Direct is a best case: all transfers start at once, no link idles, and incast costs nothing."
+DIRECT = "Direct is a best case: all transfers start at once, no link idles, and incast costs nothing."
 
 
-def _title(results: Results) -> str:
+def title(results: Results) -> str:
     return (
         f"{results['traffic']}: {counted(results['servers'], 'server')} of "
         f"{counted(results['ranks_per_server'], 'rank')}\n"
@@ -34,7 +34,7 @@ def _stage_table(stages: list[dict[str, Any]]) -> Table:
 
 
 def print_tables(results: Results) -> None:
-    show(_title(results), wrap=False)
+    show(title(results), wrap=False)
     if stages := results["stages"]:
         length, rows = sum(stage["length"] for stage in stages), results["lower_bound_rows"]
         summary = f"{counted(len(stages), 'stage')}, {length:,} rows long in all"
@@ -43,13 +43,13 @@ def print_tables(results: Results) -> None:
         show("No rows cross between servers, so there are no stages.")
     table, bound = number_table("Schedule", "Time (us)", "vs bound"), results["modelled_us"]["lower_bound"]
     for name, us in results["modelled_us"].items():
-        table.add_row(_NAMES[name], f"{us:,.1f}", f"{us / bound:.3f}x" if bound else "")
+        table.add_row(NAMES[name], f"{us:,.1f}", f"{us / bound:.3f}x" if bound else "")
     planning = results["planning_us"]
     show(
         table,
         f"FAST's time includes {results['balancing_us']:,.1f} us of balancing"
         + (", but no planning." if planning is None else f" and {planning:,.1f} us of measured planning."),
-        _DIRECT,
+        DIRECT,
     )
 
 
@@ -76,7 +76,7 @@ def _draw_pipeline(axes: Any, results: Results) -> None:
 
 def _draw_times(axes: Any, times: dict[str, float]) -> None:
     bound, colors = times["lower_bound"], ["#999999", "#0072b2", "#d55e00", "#e69f00"]
-    bars = axes.barh([_NAMES[name] for name in times], list(times.values()), color=colors)
+    bars = axes.barh([NAMES[name] for name in times], list(times.values()), color=colors)
     labels = [f"{us:,.1f}" + (f" ({us / bound:.2f}x)" if bound else "") for us in times.values()]
     axes.bar_label(bars, labels, padding=3)
     axes.set_xlabel("modelled microseconds, less is better")
@@ -85,8 +85,8 @@ def _draw_times(axes: Any, times: dict[str, float]) -> None:
 
 def draw(figure: Any, results: Results) -> None:
     figure.set_size_inches(9, 6)
-    figure.suptitle(_title(results), parse_math=False)
-    figure.supxlabel(_DIRECT, fontsize="small")
+    figure.suptitle(title(results), parse_math=False)
+    figure.supxlabel(DIRECT, fontsize="small")
     times, pipeline = figure.subplots(2, height_ratios=(3, 2))
     _draw_times(times, results["modelled_us"])
     _draw_pipeline(pipeline, results)

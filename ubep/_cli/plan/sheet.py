@@ -1,38 +1,23 @@
 """A traffic matrix in CSV, as people and spreadsheets save it."""
 
-import csv
-import io
 import re
 import statistics
 from decimal import Decimal
-from typing import NamedTuple
 
 import numpy as np
 
+from ubep._cli.cells import Row, find_delimiter, holds_numbers, is_numeric, split_rows
 from ubep._cli.plan import labels
 from ubep.scheduler._fast import ENTRY_BITS, Ints
 
-# Commas come last, since they also occur inside the numbers of the others' files.
-_DELIMITERS = "\t;|,"
-_SAMPLE_LINES = 50
-_NUMERIC = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d[\d.,'\N{RIGHT SINGLE QUOTATION MARK}\s]*([eE][-+]?\d+)?")
 _PLAIN = re.compile(r"\+?\d+([.,]\d*)?([eE][-+]?\d{1,3})?")
 _AMBIGUOUS = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\N{RIGHT SINGLE QUOTATION MARK}\s])\d{3}(\1\d{3})*")
 _SQUARE = "give one row and one column for each rank"
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    @property
-    def is_comment(self) -> bool:
-        return self.cells[0].startswith("# ")
-
-
 def parse_sheet(text: str) -> Ints:
-    header, body = _table(_rows(text, _delimiter(text)))
+    header, body = _table(split_rows(text, find_delimiter(text)))
     if _is_numeric_header(header, body):
         header, body = body[0].cells, body[1:]
     _check_not_pairs(header, body)
@@ -57,45 +42,14 @@ def parse_sheet(text: str) -> Ints:
     return matrix[np.ix_(*labels.rank_order(rows, columns, len(matrix)))]
 
 
-def _delimiter(text: str) -> str:
-    sample = "\n".join(text.lstrip().split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES])
-    found = {each: sum(_holds_numbers(row) for row in _rows(sample, each)) for each in _DELIMITERS}
-    return max(found, key=found.__getitem__) if any(found.values()) else " "
-
-
-def _rows(text: str, delimiter: str) -> list[_Row]:
-    """Without blank rows, or the empty cells that end a row."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = []
-    try:
-        for raw in reader:
-            cells = [cell.strip() for cell in raw]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                rows.append(_Row(reader.line_num, cells))
-    except csv.Error as error:
-        raise ValueError(f"line {reader.line_num}: {error}; close each quote, and save it as CSV") from None
-    return rows
-
-
-def _is_numeric(cell: str) -> bool:
-    return cell.isdecimal() or bool(_NUMERIC.fullmatch(cell))
-
-
-def _holds_numbers(row: _Row) -> bool:
-    rest = [cell for cell in row.cells[1:] if cell]
-    return not row.is_comment and 2 * sum(map(_is_numeric, rest)) >= max(len(rest), 1)
-
-
-def _table(rows: list[_Row]) -> tuple[list[str], list[_Row]]:
+def _table(rows: list[Row]) -> tuple[list[str], list[Row]]:
     """The header, and the rows of numbers, without titles, comments, footnotes and an empty margin."""
-    found = [index for index, row in enumerate(rows) if _holds_numbers(row) or _is_numeric(row.cells[0])]
+    found = [index for index, row in enumerate(rows) if holds_numbers(row) or is_numeric(row.cells[0])]
     if not found:
         raise ValueError("found no rows of numbers; give a line for each rank, as in 0,5 and then 7,0")
     # A line such as "Ranks,8" is a title.
     width = statistics.mode(len(rows[index].cells) for index in reversed(found))
-    found = [i for i in found if not len(rows[i].cells) == 2 < width or _is_numeric(rows[i].cells[0])]
+    found = [i for i in found if not len(rows[i].cells) == 2 < width or is_numeric(rows[i].cells[0])]
     body = [row for row in rows[found[0] : found[-1] + 1] if not row.is_comment]
     margin = min(next(at for at, cell in enumerate(cells) if cell) for _, cells in body)
     # Titles are shorter than the header, and a row of units or servers repeats itself.
@@ -106,7 +60,7 @@ def _table(rows: list[_Row]) -> tuple[list[str], list[_Row]]:
             raise ValueError(f"line {line} has no numbers for {cells[-1]!r}; write 0 where no rows are sent")
     # numpy.savetxt writes its header as a comment.
     header = [cell.removeprefix("# ") for cell in header]
-    return header, [_Row(line, cells[margin:]) for line, cells in body]
+    return header, [Row(line, cells[margin:]) for line, cells in body]
 
 
 def _counts_ranks(cells: list[str]) -> bool:
@@ -115,14 +69,14 @@ def _counts_ranks(cells: list[str]) -> bool:
     return bool(found) and found[0] <= 1 and found[-1] - found[0] == len(found) - 1
 
 
-def _is_numeric_header(header: list[str], body: list[_Row]) -> bool:
+def _is_numeric_header(header: list[str], body: list[Row]) -> bool:
     """Numbers pass for a header only if they name ranks, and the table cannot be a matrix with them."""
     top, below = (
         labels.without_summaries(cells) for cells in (body[0].cells, [r.cells[0] for r in body[1:]])
     )
     corner = body[0].cells[0]
-    if _is_numeric(corner):
-        return len(below) == len(top) and _counts_ranks(top) and all(map(_is_numeric, below))
+    if is_numeric(corner):
+        return len(below) == len(top) and _counts_ranks(top) and all(map(is_numeric, below))
     across, down = ([cell for cell in cells if cell.isdecimal()] for cells in (top, below))
     if down:
         return _counts_ranks(across) or _counts_ranks(down) or len({*across} & {*down}) == len(down) > 2
@@ -131,9 +85,9 @@ def _is_numeric_header(header: list[str], body: list[_Row]) -> bool:
     return bool(below) and _counts_ranks(across) and (not corner or (is_spare and not is_a_rank))
 
 
-def _has_row_labels(header: list[str], body: list[_Row]) -> bool:
+def _has_row_labels(header: list[str], body: list[Row]) -> bool:
     firsts = [row.cells[0] for row in body]
-    if 2 * sum(not _is_numeric(cell) for cell in firsts) > len(body):
+    if 2 * sum(not is_numeric(cell) for cell in firsts) > len(body):
         return True
     firsts = [cell for cell in firsts if cell.isdecimal()]
     columns = 1 + len(labels.without_summaries(header[1:]))
@@ -147,7 +101,7 @@ def _has_row_labels(header: list[str], body: list[_Row]) -> bool:
     return is_wide and bool(_counts_ranks(firsts) or same_ranks) and not labels.numbers(header)
 
 
-def _width(header: list[str], body: list[_Row], skip: int) -> int:
+def _width(header: list[str], body: list[Row], skip: int) -> int:
     for line, cells in body:
         if "" in cells[skip:]:
             raise ValueError(
@@ -165,7 +119,7 @@ def _width(header: list[str], body: list[_Row], skip: int) -> int:
     return width
 
 
-def _check_not_pairs(header: list[str], body: list[_Row]) -> None:
+def _check_not_pairs(header: list[str], body: list[Row]) -> None:
     """A short list of pairs has the shape of a matrix. Under any header, its ranks and diagonal betray it."""
     if any(len(row.cells) != len(header) for row in body) or labels.numbers(header[1:]):
         return
@@ -184,7 +138,7 @@ def _check_not_pairs(header: list[str], body: list[_Row]) -> None:
         )
 
 
-def _check_only_ranks(matrix: Ints, body: list[_Row]) -> None:
+def _check_only_ranks(matrix: Ints, body: list[Row]) -> None:
     """Totals or labels that nothing marks as such make a square too."""
     if len(matrix) < 3:
         return

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ubep._cli.arguments import flag
+from ubep._cli.cells import read_text
 from ubep._cli.plan.sheet import parse_sheet
 from ubep.scheduler._fast import MOST_RANKS, Ints, check_entries, traffic_matrix
 
 # Their options default to None, so that one given beside a file can be refused.
 GENERATED = {"traffic": "uniform", "servers": 4, "most_rows": 9999, "exponent": 0.8, "seed": 0}
 RANKS_PER_SERVER = 8
-_MOST_FILE_BYTES = 32 << 20
 
 
 def from_file(options: argparse.Namespace) -> tuple[str, Ints, int]:
@@ -38,15 +38,18 @@ def generated(options: argparse.Namespace) -> tuple[str, Ints, int]:
     zipf = chosen.traffic == "zipf"
     if "exponent" in given and not zipf:
         raise ValueError(f"--exponent {chosen.exponent:g} is for Zipf traffic; add --traffic zipf")
-    if chosen.servers * lanes > MOST_RANKS:
-        raise ValueError(
-            f"{chosen.servers} servers of {lanes} ranks are over the limit; "
-            f"use at most {MOST_RANKS} ranks in all"
-        )
+    check_ranks(chosen.servers, lanes)
     exponent = chosen.exponent if zipf else None
     matrix = generate(chosen.servers * lanes, chosen.most_rows, exponent, chosen.seed)
     kind = f"Zipf {exponent:g}" if zipf else "Uniform"
     return f"{kind} traffic, up to {chosen.most_rows:,} rows a pair, seed {chosen.seed}", matrix, lanes
+
+
+def check_ranks(servers: int, lanes: int) -> None:
+    if servers * lanes > MOST_RANKS:
+        raise ValueError(
+            f"{servers} servers of {lanes} ranks are over the limit; use at most {MOST_RANKS} ranks in all"
+        )
 
 
 def generate(ranks: int, most_rows: int, exponent: float | None, seed: int) -> Ints:
@@ -80,13 +83,7 @@ def _load(path: Path) -> Any:
             return np.lib.format.open_memmap(path, "r")
         except ValueError as error:
             raise ValueError(f"not an array of numbers ({error}); write one with numpy.save") from None
-    # Only labels can hold other than ASCII, so a byte that is not UTF-8 changes no number.
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        text = file.read(_MOST_FILE_BYTES + 1)
-    if len(text) > _MOST_FILE_BYTES:
-        raise ValueError(f"the file is over the limit of {_MOST_FILE_BYTES >> 20} MiB; save it as .npy")
-    if "\0" in text:
-        raise ValueError("the file is not UTF-8 text; save it as CSV UTF-8, JSON or .npy")
+    text = read_text(path)
     return _parse_json(text) if path.suffix.lower() == ".json" else parse_sheet(text)
 
 
