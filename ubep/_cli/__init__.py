@@ -18,14 +18,21 @@ class _Parser(argparse.ArgumentParser):
 
 def parse(argv: Sequence[str] | None = None) -> argparse.Namespace:
     # They all import torch.
-    from ubep._cli import bench, doctor, plan, run, simulate
+    from ubep._cli import bench, doctor, place, plan, run, simulate
     from ubep._cli.arguments import path
 
     # Abbreviations would become public, and break when an option is added.
     parser = _Parser(prog="ubep", description="Tools for expert-parallel communication.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"ubep {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    modules = {"bench": bench, "doctor": doctor, "plan": plan, "run": run, "simulate": simulate}
+    modules = {
+        "bench": bench,
+        "doctor": doctor,
+        "place": place,
+        "plan": plan,
+        "run": run,
+        "simulate": simulate,
+    }
     for name, module in modules.items():
         about = module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)

@@ -11,6 +11,7 @@ from ubep._cli import routing
 from ubep._cli.cells import read_text
 from ubep._cli.ids.documents import parse_json, pick
 from ubep._cli.ids.tables import parse_table
+from ubep._cli.output import counted
 from ubep._settings import MAX_EXPERTS, MAX_TOP_K
 from ubep.scheduler._fast import Ints
 
@@ -34,6 +35,12 @@ def count_experts(asked: int | None, recording: routing.Recording) -> int:
     if asked and asked < recording.num_experts:
         raise ValueError(f"--experts {asked} is fewer than the file's {recording.num_experts}; raise it")
     return asked or recording.num_experts
+
+
+def check_layer(layer: int, recording: routing.Recording) -> int:
+    if layer >= (layers := len(recording.expert_ids)):
+        raise ValueError(f"--layer {layer}: the file has {counted(layers, 'layer')}; give 0 to {layers - 1}")
+    return layer
 
 
 def _read(path: Path) -> Any:

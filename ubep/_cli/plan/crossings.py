@@ -14,7 +14,7 @@ from ubep.scheduler._spread import distinct, home_ranks
 
 
 def figures(options: argparse.Namespace) -> Results:
-    servers = options.servers or traffic.GENERATED["servers"]
+    servers = options.servers or traffic.SERVERS
     lanes = options.ranks_per_server or traffic.RANKS_PER_SERVER
     traffic.check_ranks(servers, lanes)
     ranks = servers * lanes

@@ -43,11 +43,9 @@ def chosen(options: argparse.Namespace, ranks: int) -> Tokens:
 def _dealt(
     options: argparse.Namespace, recording: routing.Recording, experts: int, shape: tuple[int, int, int]
 ) -> Tokens:
-    layer, (layers, tokens, _) = options.layer or 0, recording.expert_ids.shape
+    layer, (layers, tokens, _) = ids.check_layer(options.layer or 0, recording), recording.expert_ids.shape
     if options.seed is not None:
         raise ValueError(f"--seed is for uniform routing; leave out either it or {options.routing}")
-    if layer >= layers:
-        raise ValueError(f"--layer {layer}: the file has {counted(layers, 'layer')}; give 0 to {layers - 1}")
     if options.preset and 2 * recording.num_experts <= experts:
         raise ValueError(
             f"{options.routing} names {recording.num_experts} experts, which leaves most of "

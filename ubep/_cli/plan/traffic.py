@@ -12,9 +12,9 @@ from ubep._cli.cells import read_text
 from ubep._cli.plan.sheet import parse_sheet
 from ubep.scheduler._fast import MOST_RANKS, Ints, check_entries, traffic_matrix
 
+SERVERS, RANKS_PER_SERVER = 4, 8
 # Their options default to None, so that one given beside a file can be refused.
-GENERATED = {"traffic": "uniform", "servers": 4, "most_rows": 9999, "exponent": 0.8, "seed": 0}
-RANKS_PER_SERVER = 8
+GENERATED = {"traffic": "uniform", "servers": SERVERS, "most_rows": 9999, "exponent": 0.8, "seed": 0}
 
 
 def from_file(options: argparse.Namespace) -> tuple[str, Ints, int]:
