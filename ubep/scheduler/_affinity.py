@@ -100,7 +100,7 @@ class _Search:
         self._expert, self._holds = start.ravel().tolist(), [set(row) - {-1} for row in start.tolist()]
         self._held = [] if problem.previous is None else [{*row, -1} for row in problem.previous.tolist()]
         self._rank = [slot // start.shape[1] for slot in range(start.size)]
-        self._members: list[list[int]] = np.arange(start.size).reshape(start.shape).tolist()
+        self._members = [list(range(at, at + start.shape[1])) for at in range(0, start.size, start.shape[1])]
         self._tokens = [0] * (start.size + 1)
         for token, row in enumerate(self._taken.tolist()):
             for replica in row:
@@ -122,19 +122,12 @@ class _Search:
             for row, held in zip(self._members, self._held, strict=False)
             for each in row
         )
-        return (
-            _FINE * sum(reach.size * weight for reach, weight in weights.items())
-            + moves * _MOVE_COST * self._slot_cost
-        )
+        tokens = sum(reach.size * weight for reach, weight in weights.items())
+        return _FINE * tokens + moves * _MOVE_COST * self._slot_cost
 
     def run(self, settings: _Round, tries: int) -> None:
-        rank, members, expert, holds, zone = (
-            self._rank,
-            self._members,
-            self._expert,
-            self._holds,
-            self._groups.zone,
-        )
+        rank, members, zone = self._rank, self._members, self._groups.zone
+        expert, holds = self._expert, self._holds
         temperature, move = (int(each * self._slot_cost) for each in (settings.temperature, _MOVE_COST))
         price = int(settings.price * self._slot_cost * len(rank) / sum(self._totals))
         for a, host, slot, luck in self._proposals(tries):
