@@ -1,13 +1,14 @@
 #!/usr/bin/env python3
-"""Time all-to-all exchanges between two servers of two ranks, on links that the kernel limits in rate.
+"""Time all-to-all, dispatch and combine between two servers of two ranks, on rate-limited links.
 
 Each rank is a network namespace with its own link to a switch, and an unlimited one to its neighbour.
-Needs Linux, root and iproute2. docs/all-to-all.md has the method.
+Needs Linux, root and iproute2. docs/performance.md has the method.
 """
 
 import argparse
 import contextlib
 import functools
+import itertools
 import os
 import shutil
 import signal
@@ -18,6 +19,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from importlib import resources
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,9 +29,12 @@ from numpy.typing import NDArray
 
 import ubep
 from ubep._cli.arguments import number
+from ubep._cli.bench.baseline import Baseline, over_default_group
+from ubep._cli.bench.device import Cpu
 
 SERVERS, LANES, RANKS = 2, 2, 4
 MBITS, BOUND_SECONDS, ROW_BYTES = 200, 0.2, 4096
+TOKENS, HIDDEN, EXPERTS, TOP_K = 128, 16384, 32, 8
 Matrix = NDArray[np.int64]
 
 
@@ -101,6 +107,8 @@ def matrices() -> Iterator[tuple[str, Matrix]]:
         "hot pair, both ways": [[1, 1, 24, 1], [1, 1, 1, 1], [24, 1, 1, 1], [1, 1, 1, 1]],
         "Zipf 0.8": zipf,
         "balanced": [[1] * RANKS] * RANKS,
+        # `auto` leaves this one to TCP: one message each way on every link.
+        "counterparts": np.roll(np.eye(RANKS), LANES, 1),
     }.items():
         matrix = np.array(weights, np.int64)
         yield name, np.rint(matrix * BOUND_SECONDS / bound_seconds(matrix)).astype(np.int64)
@@ -112,41 +120,108 @@ def rows_between(matrix: Matrix, source: int, destination: int) -> torch.Tensor:
     return torch.randint(1, 2**31, shape, dtype=torch.int32, generator=generator)
 
 
-def measure(contenders: list[Callable[..., object]], matrix: Matrix, repeats: int) -> list[float]:
-    """For each contender, the median over the repeats of the slowest rank's seconds."""
+def measure(calls: list[Callable[[], Any]], check: Callable[[int, Any], bool], repeats: int) -> list[float]:
+    """For each call, the median over the repeats of the slowest rank's seconds."""
+    seconds = torch.zeros(1 + repeats, len(calls))
+    for repeat, (index, call) in itertools.product(range(1 + repeats), enumerate(calls)):
+        dist.barrier()
+        start = time.perf_counter()
+        result = call()
+        seconds[repeat, index] = time.perf_counter() - start
+        # Checking would take a core from a rank that is still being timed.
+        dist.barrier()
+        if not check(index, result):
+            raise AssertionError(f"rank {dist.get_rank()} got the wrong result from call {index}")
+        del result
+    dist.all_reduce(seconds, dist.ReduceOp.MAX)
+    return seconds[1:].quantile(0.5, dim=0).tolist()
+
+
+def time_all_to_all(matrix: Matrix, topology: ubep.Topology, repeats: int) -> list[float]:
     rank = dist.get_rank()
     rows = torch.cat([rows_between(matrix, rank, peer) for peer in range(RANKS)])
     expected = torch.cat([rows_between(matrix, peer, rank) for peer in range(RANKS)])
-    output, seconds = torch.empty_like(expected), torch.zeros(1 + repeats, len(contenders))
-    for repeat in range(1 + repeats):
-        for index, contender in enumerate(contenders):
-            output.zero_()
-            dist.barrier()
-            start = time.perf_counter()
-            contender(output, rows, matrix[:, rank].tolist(), matrix[rank].tolist())
-            seconds[repeat, index] = time.perf_counter() - start
-            # Checking would take a core from a rank that is still being timed.
-            dist.barrier()
-            if not output.equal(expected):
-                raise AssertionError(f"rank {rank} got the wrong rows from {contender}")
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return seconds[1:].quantile(0.5, dim=0).tolist()
+    output = torch.zeros_like(expected)
+    given = output, rows, matrix[:, rank].tolist(), matrix[rank].tolist()
+    calls: list[Callable[[], Any]] = [
+        *(
+            functools.partial(ubep.all_to_all_single, *given, topology=topology, route=r)
+            for r in ("fast", "auto")
+        ),
+        functools.partial(dist.all_to_all_single, *given),
+    ]
+    return measure(calls, lambda *_: (output.equal(expected), output.zero_())[0], repeats)
+
+
+def routings() -> Iterator[tuple[str, list[torch.Tensor]]]:
+    with (resources.files("ubep._cli") / "granite-routing.npz").open("rb") as file:
+        recorded = torch.from_numpy(np.load(file)["expert_ids"][1, : RANKS * TOKENS]).long()
+    yield "recorded", list(recorded.split(TOKENS))
+    yield "all tokens on one rank", [recorded[:TOKENS], *[recorded[:0]] * (RANKS - 1)]
+    hot = recorded.clone()
+    hot[(hot != 0).all(1), -1] = 0
+    yield "one hot expert", list(hot.split(TOKENS))
+
+
+def crossing_tokens(ids: list[torch.Tensor]) -> Matrix:
+    """In rows of the all-to-all, from each rank to the first of the other server."""
+    matrix = np.zeros((RANKS, RANKS), np.int64)
+    for rank, own in enumerate(ids):
+        other = 1 - rank // LANES
+        matrix[rank, other * LANES] = (own // (EXPERTS // SERVERS) == other).any(1).sum()
+    return matrix * (2 * HIDDEN // ROW_BYTES)
+
+
+def time_buffer(
+    ep: ubep.Buffer, ids: list[torch.Tensor], topology: ubep.Topology, repeats: int
+) -> list[float]:
+    rank, random = dist.get_rank(), torch.Generator().manual_seed(0)
+    xs = [torch.randn(len(each), HIDDEN, generator=random).bfloat16() for each in ids]
+    x, own, weights = xs[rank], ids[rank], torch.rand(ids[rank].shape, generator=random)
+    baseline = Baseline(over_default_group(), RANKS, EXPERTS, Cpu())
+    got, theirs = ep.dispatch(x, own, weights=weights), baseline.dispatch(x, own)
+    rows = ubep.reference.dispatch(xs, ids, EXPERTS, rank).x
+    terms = x[:, None].expand(-1, TOP_K, -1), own >= 0, weights
+    presum = ubep.reference.combine(*terms, ranks=own // (EXPERTS // RANKS), topology=topology)
+    sums = ubep.reference.combine(*terms)
+    calls: list[tuple[Callable[[], Any], Callable[[Any], bool]]] = [
+        (lambda: ep.dispatch(x, own, weights=weights), lambda it: it.x[: len(rows)].equal(rows)),
+        (lambda: ep.combine(got.x, got.handle, got.weights, presum=True), presum.equal),
+        (lambda: ep.combine(got.x, got.handle, weights), sums.equal),
+        (lambda: baseline.dispatch(x, own), lambda it: it.x.equal(rows)),
+        (lambda: baseline.combine(theirs.x, theirs.handle, weights), lambda it: it.allclose(sums, 0.05, 0.1)),
+    ]
+    return measure([call for call, _ in calls], lambda index, result: calls[index][1](result), repeats)
+
+
+def show(*cells: str) -> None:
+    if dist.get_rank() == 0:
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def show_head(*names: str) -> None:
+    show(*names)
+    show(*["---"] * len(names))
+
+
+def show_times(name: str, bound: float, seconds: list[float]) -> None:
+    show(name, f"{bound:.3f} s", *(f"{each:.3f} s ({each / bound:.2f})" for each in seconds))
 
 
 def serve(rank: int, store: str, repeats: int) -> None:
     dist.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), RANKS, rank)
     topology = ubep.Topology.cluster(SERVERS, LANES, network_gbps=MBITS / 1000)
-    contenders: list[Callable[..., object]] = [
-        *(functools.partial(ubep.all_to_all_single, topology=topology, route=r) for r in ("fast", "auto")),
-        dist.all_to_all_single,
-    ]
-    if rank == 0:
-        print('| Traffic | Lower bound | `route="fast"` | `route="auto"` | torch |\n|---|---|---|---|---|')
+    show_head("Traffic", "Lower bound", '`route="fast"`', '`route="auto"`', "torch")
     for name, matrix in matrices():
-        bound = bound_seconds(matrix)
-        cells = [f"{each:.3f} s ({each / bound:.2f})" for each in measure(contenders, matrix, repeats)]
-        if rank == 0:
-            print(f"| {name} | {bound:.3f} s | {' | '.join(cells)} |", flush=True)
+        show_times(name, bound_seconds(matrix), time_all_to_all(matrix, topology, repeats))
+    if rank == 0:
+        print()
+    show_head(
+        "Routing", "Lower bound", "Dispatch", "Presum", "Plain combine", "torch, dispatch", "torch, combine"
+    )
+    with ubep.Buffer(ubep.init(), EXPERTS, HIDDEN, TOP_K, TOKENS, topology=topology) as ep:
+        for name, ids in routings():
+            show_times(name, bound_seconds(crossing_tokens(ids)), time_buffer(ep, ids, topology, repeats))
     dist.barrier()
     dist.destroy_process_group()
 

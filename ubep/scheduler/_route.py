@@ -32,6 +32,8 @@ class Links(NamedTuple):
 # Estimates, not measurements: 10 Gbit/s Ethernet under Gloo, and 400 Gbit/s beside a 200 GB/s fabric.
 _HOST_LINKS = Links(network_per_byte=8e-4, fabric_per_byte=2e-4, per_step=200.0)
 _ACCELERATOR_LINKS = Links(network_per_byte=2e-5, fabric_per_byte=5e-6, per_step=100.0)
+# A link that several flows share loses this much more than one in a stage, on scripts/bench's slow network.
+_SHARING = 1.04
 # Planning, and listing the steps in Python.
 _PLANNING_US, _PLANNING_US_PER_RANK = 200.0, 20.0
 
@@ -88,6 +90,9 @@ def choose_steps(
     order = np.concatenate(servers)
     by_server = matrix[np.ix_(order, order)]
     direct = direct_time(by_server, lanes, row_bytes, links)
+    server = np.arange(len(matrix)) // lanes
+    if ((by_server > 0) & (server[:, None] != server)).sum(0).max() > 1:
+        direct *= _SHARING
     # Planning that could not pay even if it made the transfers free is not begun.
     if route == "auto" and direct < _planning_time(len(matrix)) + 3 * links.per_step:
         return None
