@@ -14,7 +14,7 @@ constexpr uint32_t kUsableBytes = 184 << 10;
 
 namespace detail {
 
-constexpr int kMaxTileSlots = 2048;
+constexpr int kMaxTileSlots = kPhaseWords;
 constexpr int kResultsAtOnce = 3;  // of compares over that many slots
 // Of the ring of messages. It takes more than a core sends in the time that one needs to land.
 constexpr int kRingPartBytes = 12 * kBlockBytes;
@@ -51,7 +51,8 @@ inline Staging draw(const Context& context, int tile_elements, int num_outputs, 
   staging.zeroed = {0, used};
 
   staging.inputs = take(2 * std::max(tile_bytes, least_bytes));
-  staging.work = take(std::max({2 * tile_elements * kWordBytes, kRoutingArrays * slot_bytes, header_bytes}));
+  staging.work = take(std::max({2 * tile_elements * kWordBytes, kRoutingArrays * slot_bytes,
+                                kChoiceArrays * slot_bytes + plan.choice_words * kWordBytes, header_bytes}));
   staging.marker_bits = take(2 * kMaxMarkers);
   staging.matches = take(kMaxBatch * kWordBytes);
   staging.trailers = take(kMaxBatch * units(layout.trailer.words()));

@@ -13,7 +13,8 @@ class Routing {
  public:
   // The first tile is on its way while the call begins.
   UBEP_FN Routing(const Context& context, const Staging& staging, const ubep_call& call)
-      : plan_(context.plan),
+      : context_(context),
+        plan_(context.plan),
         staging_(staging),
         bits_(staging.routing_bits),
         call_(call),
@@ -24,7 +25,9 @@ class Routing {
       load_tile(0);
   }
 
-  UBEP_FN int load_routing(const ubep_call&, Address keep) {
+  UBEP_FN int load_routing(const ubep_call&, Address keep, int phase) {
+    phase_ = phase;
+    if (phase >= 0 && num_tokens_ > 0) choose_replicas();
     if (plan_.by_token != 0 && AscendC::GetBlockIdx() >= plan_.num_metadata) return -1;
     for (int first = 0; first < num_tokens_; first += staging_.tile_tokens) {
       visit(first);
@@ -150,6 +153,7 @@ class Routing {
     UBEP_SYNC(S_V);     // the scalar unit has read the last tile
     UBEP_SYNC(V_MTE2);  // the work area is free
     load_tile(first);
+    if (phase_ >= 0) choose_replicas();
   }
 
   // A compare may follow.
@@ -188,6 +192,34 @@ class Routing {
     vector::cast<float, int32_t>(ids, narrow, vector::RoundMode::CAST_RINT, slots_);
     apply_mask(ids, mask, tokens * mask_width);
     vector::cast<int32_t, float>(staging_.experts, ids, vector::RoundMode::CAST_RINT, slots_);
+  }
+
+  // As replica_of.
+  UBEP_FN void choose_replicas() {
+    const TableIndex& index = context_.layout.index;
+    const Region sums = array(0), offsets = array(1), values = array(2), table = array(kChoiceArrays);
+    const int words = int(Words{staging_.stages[kTableStage], 0}.get(index.choice_words));
+    UBEP_SYNC(V_MTE2);  // the work area is free
+    load(sums, context_.table_at(index.phases), slots_ * kWordBytes);
+    load(table, context_.table_at(index.choices), words * kWordBytes);
+    vector::fill<int32_t>(offsets, -1, slots_);
+    vector::max_of_ints(offsets, staging_.experts, slots_);
+    vector::at_most<int32_t>(offsets, plan_.num_ids, slots_);
+    vector::scale<int32_t>(offsets, offsets, kWordBytes, slots_);
+    vector::shift<int32_t>(offsets, offsets, kWordBytes, slots_);
+    UBEP_SYNC(MTE2_V);
+    vector::shift<int32_t>(sums, sums, phase_after(phase_, first_token_), slots_);
+    vector::gather(values, table, offsets, slots_);
+    vector::multiply<int32_t>(sums, values, slots_);
+    vector::gather(values, table, offsets, slots_, choice_entries(plan_) * kWordBytes);
+    vector::add<int32_t>(sums, sums, values, slots_);
+    // The sums are under 2^24, so this is exact.
+    vector::cast<float, int32_t>(values, sums, vector::RoundMode::CAST_RINT, slots_);
+    vector::scale(values, values, 1.0f / kPhases, slots_);
+    vector::cast<int32_t, float>(offsets, values, vector::RoundMode::CAST_FLOOR, slots_);
+    vector::scale<int32_t>(offsets, offsets, kWordBytes, slots_);
+    vector::gather(values, table, offsets, slots_);
+    vector::add<int32_t>(staging_.experts, staging_.experts, values, slots_);
   }
 
   // (id + 1) * live - 1, which is -1 under a false entry whatever the id.
@@ -272,12 +304,13 @@ class Routing {
     vector::shift(keys, keys, none, padded());
   }
 
+  const Context& context_;
   const ubep_plan& plan_;
   const Staging& staging_;
   const Region bits_;
   const ubep_call& call_;
   const int num_tokens_;
-  int first_token_ = -1, slots_ = 0, pitch_ = 0;
+  int phase_ = -1, first_token_ = -1, slots_ = 0, pitch_ = 0;
   bool has_experts_ = false, has_keys_ = false, has_ramp_ = false;
 };
 

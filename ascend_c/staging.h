@@ -11,6 +11,7 @@ constexpr int kRepeat = 64;       // 32-bit elements in one repeat of a vector i
 constexpr int kMaxMarkers = 256;  // compared at once
 constexpr int kMostOutputs = 4;
 constexpr int kRoutingArrays = 5;
+constexpr int kChoiceArrays = 3;  // of those, which lie before the table of choices
 
 struct Region {
   uint32_t address, bytes;
@@ -36,7 +37,7 @@ struct Staging {
   Region marker_units;  // a unit for each block of a tile, with the flag or the value that arms it
 
   Region inputs;  // two tiles on their way in
-  Region work;    // two tiles of floats, kRoutingArrays of a routing tile, or the headers
+  Region work;    // two tiles of floats, kRoutingArrays of a routing tile, the choices, or the headers
   Region marker_bits, matches, trailers;
   Region experts, keys, ramp, routing_bits, bitmap;
   Region scratch, stages[kNumStages];

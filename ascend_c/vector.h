@@ -38,9 +38,10 @@ UBEP_FN void add(Region to, Region a, Region b, int count) {
   AscendC::Add(view<T>(to), view<T>(a), view<T>(b), count);
 }
 
+template <class T = float>
 UBEP_FN void multiply(Region to, Region by, int count) {
   AscendC::PipeBarrier<PIPE_V>();
-  AscendC::Mul(view<float>(to), view<float>(to), view<float>(by), count);
+  AscendC::Mul(view<T>(to), view<T>(to), view<T>(by), count);
 }
 
 UBEP_FN void max_of_ints(Region to, Region other, int count) {
@@ -77,10 +78,11 @@ UBEP_FN void non_zero(Region values, int count) {
   at_most(values, 1.0f, count);
 }
 
-// `offsets` are in bytes.
-UBEP_FN void gather(Region to, Region table, Region offsets, int count) {
+// `offsets` and `base` are in bytes.
+UBEP_FN void gather(Region to, Region table, Region offsets, int count, int base = 0) {
   AscendC::PipeBarrier<PIPE_V>();
-  AscendC::Gather(view<int32_t>(to), view<int32_t>(table), view<uint32_t>(offsets), 0, uint32_t(count));
+  AscendC::Gather(view<int32_t>(to), view<int32_t>(table), view<uint32_t>(offsets), uint32_t(base),
+                  uint32_t(count));
 }
 
 // A bit for each element. `count` is a multiple of kRepeat.

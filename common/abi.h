@@ -21,7 +21,12 @@ enum { UBEP_PACKED, UBEP_PADDED, UBEP_TOKENS };
 enum { UBEP_WHOLE, UBEP_START, UBEP_FINISH, UBEP_AHEAD, UBEP_ANNOUNCE };
 enum { UBEP_LENT_REGIONS = 2 };
 enum { UBEP_TFF, UBEP_DC, UBEP_SP, UBEP_BSP };
-enum { UBEP_PREPARE, UBEP_DISPATCH, UBEP_COMBINE };
+// The last two involve no peer, and copy `num_tokens` words. One takes a table of choices from `x`. The other
+// gives `out` the statistics, as int64: the rows of each local expert, and the microseconds waited for each
+// rank.
+enum { UBEP_PREPARE, UBEP_DISPATCH, UBEP_COMBINE, UBEP_PLACE, UBEP_REPORT };
+// Of the choice among replicas, which common/replicas.h explains.
+enum { UBEP_PHASE_BITS = 10, UBEP_TOKEN_PHASES = 425 };
 
 // Two words of the protocol pack an expert or a rank with a position among max_tokens * top_k slots,
 // which sets most of these.
@@ -64,6 +69,8 @@ typedef struct {
 // The scheduler's decisions. Up to `num_workers` they are equal on all ranks, except for `rank`.
 typedef struct {
   int32_t rank, num_ranks, num_experts, max_local_experts, hidden, top_k, max_tokens, dtype, protocol;
+  int32_t num_ids;            // the model's experts; `num_experts` counts the slots that they stand in
+  int32_t choice_words;       // of the longest table of choices
   int32_t line_bytes;         // alignment of everything that is polled
   int32_t flag_bytes;         // room that a flag takes at the start of its block
   int32_t block_bytes;        // a row has one marker per block; 0 makes the whole row one block
@@ -146,7 +153,7 @@ typedef struct {
   uint64_t waits;          // int64 [num_ranks]: gains the microseconds waited for each rank's header
   uint64_t source_counts;  // int32 [local experts, sources]: gets the inclusive prefix sums of the rows
   uint64_t source_rows;    // int32 [sources]: gets those of the tokens that arrive
-  // Ids from num_experts up, in this order, which are never sent. In combine their rows are: none; the
+  // Ids from num_ids up, in this order, which are never sent. In combine their rows are: none; the
   // token's row of `own_x`; and its row of `const_rows`, fp32 [const_experts, num_tokens, hidden].
   uint64_t zero_experts, copy_experts, const_experts;
   uint64_t own_x, const_rows;

@@ -13,6 +13,7 @@ namespace ubep {
 
 // A wait shorter than this is ordinary, and spends nothing on finding out why it lasts.
 constexpr int64_t kLongWaitNs = 50'000'000;
+constexpr int64_t kLeastCountedUs = 50;
 
 // The part of a ubep_fault that the call itself does not give.
 struct Fault {
@@ -53,6 +54,10 @@ class Call {
 
   UBEP_FN uint64_t number() const { return number_; }
   UBEP_FN int parity() const { return int(number_ & 1); }
+  // -1 where the ids are the experts themselves.
+  UBEP_FN int phase() const {
+    return args.replays != 0 || table(layout.index.choice_words, 0) == 0 ? -1 : phase_of_call(number_);
+  }
   UBEP_FN bool leads() const { return worker.index() == 0; }
   UBEP_FN int num_tokens() const { return int(args.num_tokens); }
   UBEP_FN bool is_whole() const { return args.part == UBEP_WHOLE; }
@@ -92,6 +97,13 @@ class Call {
     worker.write(address, 1);
   }
 
+  // To an int64 that only this worker writes.
+  UBEP_FN void add(Address address, uint64_t amount) {
+    const uint64_t sum = get_pair(read_now(kExpertStage, address, 2), 0) + amount;
+    set_pair(worker.new_message(2), 0, sum);
+    worker.write(address, 2);
+  }
+
   // A word that others may be writing, or that has been polled.
   UBEP_FN uint32_t read_word(Address address) { return read_now(kErrorStage, address, 1).get(0); }
 
@@ -128,9 +140,11 @@ class Call {
   // Waits for `count` messages. Parts of headers come from their ranks, all others from this one.
   UBEP_FN bool await(const Strided& messages, int count, int phase) {
     int arrived = 0;
+    int64_t counted = 0;
     while ((arrived += worker.poll_flags(messages.from(arrived), count - arrived, number_)) < count) {
       if (!keep_waiting(phase, phase == UBEP_HEADERS ? context.rank_of_part(arrived) : plan.rank))
         return false;
+      if (phase == UBEP_HEADERS && leads() && stalled_) counted = count_waits(counted);
     }
     progress();
     return true;
@@ -174,6 +188,20 @@ class Call {
   };
 
   UBEP_FN bool sees_error() { return takes_error(read_error_words()); }
+
+  // Adds the time since the last count to each rank whose header is still missing, and returns the
+  // microseconds counted so far. It is rare enough to delay no call by much, and spares short waits.
+  UBEP_FN int64_t count_waits(int64_t counted) {
+    if (polls_ % Worker::kPollsPerCheck != 0) return counted;
+    const int64_t waited = (worker.clock() - stalled_at_) / 1000;
+    if (waited - counted < greater(int64_t(kLeastCountedUs), waited / 32)) return counted;
+    for (int rank = 0; rank < plan.num_ranks; ++rank) {
+      if (rank != plan.rank && !has_header(rank, number_))
+        add(context.waits_counted().at(rank), uint64_t(waited - counted));
+    }
+    worker.drain();  // the next count reads these
+    return waited;
+  }
 
   static UBEP_FN uint32_t heartbeat(uint64_t call) { return uint32_t(call) << 1 | 1; }
 

@@ -56,8 +56,9 @@ struct StagingVerbs : WordVerbs<Words> {
 template <class T, class Words = typename T::Words>
 struct RoutingVerbs {
   // Returns the first slot with a bad id, or -1. If `keep` is not 0, writes each slot's expert, or kNone,
-  // there. A worker that only sends whole tokens need not look for bad ids.
-  UBEP_VERB(load_routing, int(const ubep_call&, Address keep));
+  // there. A worker that only sends whole tokens need not look for bad ids. Unless `phase` is -1, each id
+  // first becomes one of its replicas.
+  UBEP_VERB(load_routing, int(const ubep_call&, Address keep, int phase));
   // For each pivot, the keys below it. The result is indexed like Three, until the next routing verb.
   UBEP_VERB(count_below, typename T::Counts(const Three& pivots));
   UBEP_VERB(select_tokens, Words(int key));  // a bit for each token that has that key

@@ -62,7 +62,7 @@ class Dispatch {
 
   UBEP_FN bool load_routing() {
     const bool keeps = worker_.index() == plan_.num_metadata - 1 && call_.args.replays == 0;
-    const int slot = worker_.load_routing(call_.args, keeps ? call_.handle().experts(0) : 0);
+    const int slot = worker_.load_routing(call_.args, keeps ? call_.handle().experts(0) : 0, call_.phase());
     if (slot < 0) return true;
     const int words = int(call_.args.id_bytes) / kWordBytes;
     const Words id =

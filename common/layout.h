@@ -4,11 +4,11 @@
 //   +----------+------------------------------+        +----------+---------------------------+
 //   | control  | error_word[half]             |        | calls    | [worker] last call number |
 //   |          | fault, heartbeat[rank]       |        | barriers | [barrier][worker] flag    |
-//   |          | header[half][source][part]   |        | tables   | the plan's, and the       |
-//   | dispatch | [half][source][token] cell   |        |          | address of each window    |
-//   | combine  | [half][token][slot] cell     |        +----------+---------------------------+
-//   | borrowed | [half][token][slot] row      |
-//   +----------+------------------------------+
+//   |          | header[half][source][part]   |        | stats    | [expert] rows, [rank] wait|
+//   | dispatch | [half][source][token] cell   |        | tables   | the plan's, and the       |
+//   | combine  | [half][token][slot] cell     |        |          | address of each window    |
+//   | borrowed | [half][token][slot] row      |        | choices  | among replicas            |
+//   +----------+------------------------------+        +----------+---------------------------+
 //   | lent     | [region] rows that peers read|
 //   +----------+------------------------------+
 //
@@ -105,15 +105,21 @@ UBEP_FN Handle handle_of(const ubep_plan& plan, const ubep_call& call) {
   return {call.handle, int(call.layout.num_offsets), int(call.num_tokens) * plan.top_k};
 }
 
+constexpr int kPhaseWords = 2048;
+
 // Where each table starts, in words.
 struct TableIndex {
-  int32_t windows, first_expert, rank_of_key, key_of_expert, words;
+  int32_t windows, first_expert, rank_of_key, key_of_expert;
+  int32_t choice_words;  // 0 while each id is its own expert
+  int32_t words;         // of those, which every call reads
+  int32_t phases;        // for a vector unit: that of each of the first slots, where the call's is 0
+  int32_t choices;
 };
 
 struct Layout {
   uint64_t faults, headers, dispatch, combine, borrowed, window_bytes;
   uint64_t lent, lent_stride;  // past the window, whose memory is reserved; theirs is taken when it is used
-  uint64_t barriers, tables, private_bytes, status_bytes;
+  uint64_t barriers, stats, tables, private_bytes, status_bytes;
   uint64_t fault_stride, header_stride, dispatch_stride, combine_stride;
   int32_t row_bytes;                     // of a plain row
   int32_t header_records, record_words;  // where the first starts, and from one to the next
@@ -202,6 +208,9 @@ struct Context {
     return flags.from(which * plan.num_workers);
   }
   UBEP_FN Address tables() const { return private_memory + layout.tables; }
+  UBEP_FN Address table_at(int word) const { return tables() + uint64_t(word) * kWordBytes; }
+  UBEP_FN Strided rows_counted() const { return {private_memory + layout.stats, sizeof(int64_t)}; }
+  UBEP_FN Strided waits_counted() const { return rows_counted().from(plan.max_local_experts); }
 };
 
 }  // namespace ubep

@@ -133,11 +133,10 @@ UBEP_FN bool time_headers(Call<Worker>& call, const Strided& headers) {
         continue;
       }
       seen.set(rank / 32, seen.get(rank / 32) | 1u << rank % 32);
-      const Address entry = Strided{call.args.waits, sizeof(int64_t)}.at(rank);
-      const typename Worker::Words before = call.read_now(kExpertStage, entry, 2);
-      set_pair(worker.new_message(2), 0, get_pair(before, 0) + uint64_t((now - start) / 1000));
-      worker.write(entry, 2);
+      call.add(Strided{call.args.waits, sizeof(int64_t)}.at(rank), uint64_t((now - start) / 1000));
+      if (now != start) call.add(call.context.waits_counted().at(rank), uint64_t((now - start) / 1000));
     }
+    if (missing < 0 && now != start) worker.drain();  // a wait for the other parts may count too
     if (missing < 0) return true;
     if (!call.keep_waiting(UBEP_HEADERS, missing)) return false;
   }

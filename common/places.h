@@ -29,6 +29,22 @@ UBEP_FN void write_counts(Call<Worker>& call, const Sums<Worker>& sums) {
   call.worker.write(call.args.source_rows, sources);
 }
 
+// Adds this dispatch's counts to the statistics. The batch's items are still free.
+template <class Worker>
+UBEP_FN void count_rows(Call<Worker>& call, const Sums<Worker>& sums) {
+  const typename Worker::Words before = call.items().row(0);
+  for (int first = 0; first < sums.num_experts(); first += kListWords / 2) {
+    const int experts = lesser(kListWords / 2, sums.num_experts() - first);
+    const Address counted = call.context.rows_counted().at(first);
+    call.worker.read_into(before, counted, 2 * experts);
+    call.worker.wait_reads();
+    const typename Worker::Words after = call.worker.new_message(2 * experts);
+    for (int expert = 0; expert < experts; ++expert)
+      set_pair(after, 2 * expert, get_pair(before, 2 * expert) + sums.count(first + expert));
+    call.worker.write(counted, 2 * experts);
+  }
+}
+
 // This reorderer's share of the experts.
 template <class Worker>
 UBEP_FN void write_source_counts(Call<Worker>& call, const Sums<Worker>& sums) {

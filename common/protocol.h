@@ -25,6 +25,26 @@ UBEP_FN void prepare(Worker& worker, const Context& context) {
   }
 }
 
+// Between a tensor and private memory, in the order of the buffer's calls.
+template <class Worker>
+UBEP_FN void copy_words(Worker& worker, const Context& context, const ubep_call& args) {
+  const TableIndex& index = context.layout.index;
+  const bool places = args.operation == UBEP_PLACE;
+  const Strided from{places ? args.x : context.rows_counted().first, kWordBytes};
+  const Strided to{places ? context.table_at(index.choices) : args.out, kWordBytes};
+  const typename Worker::Words words = worker.scratch().from(kScratchItems);
+  const int total = int(args.num_tokens), step = context.plan.num_workers * kListWords;
+  for (int first = worker.index() * kListWords; first < total; first += step) {
+    const int count = lesser(int(kListWords), total - first);
+    worker.read_into(words, from.at(first), count);
+    worker.wait_reads();
+    worker.new_message(count).fill(words, count);
+    worker.write(to.at(first), count);
+  }
+  worker.new_message(1).set(0, uint32_t(total));
+  if (places && worker.index() == 0) worker.write(context.table_at(index.choice_words), 1);
+}
+
 // Graph replay runs no Python, so a failure must show in the results: zero counts, or rows of NaN.
 //
 // Other workers may still be writing good results. But each looks at the error word after its last write has
@@ -44,6 +64,8 @@ UBEP_FN void run(Worker& worker, const Context& context, const ubep_call& args) 
   static_assert(sizeof(Contract<Worker>) > 0);  // instantiates the checks
   if (args.operation == UBEP_PREPARE) {
     prepare<Policy>(worker, context);
+  } else if (args.operation >= UBEP_PLACE) {
+    copy_words(worker, context, args);
   } else {
     Call<Worker> call(worker, context, args);
     if (args.operation == UBEP_COMBINE) Combine<Policy, Worker>::read_ahead(call);

@@ -54,6 +54,7 @@ class Reorder {
     if (from_last == 0) write_counts(call_, sums_);
     if (from_last == 1 % workers && keeps) write_head(call_, sums_);
     if (from_last == 2 % workers && keeps && call_.args.layout.num_offsets != 0) write_offsets(call_, sums_);
+    if (from_last == 3 % workers && keeps) count_rows(call_, sums_);
     if (call_.args.source_counts != 0) write_source_counts(call_, sums_);
     // What needs no peer comes first: it gives the rows time to arrive.
     clear_unused_rows(call_, sums_);

@@ -1,7 +1,7 @@
 // What the protocol and a worker pass each other. common/contract.h has the verbs that take these.
 #pragma once
 
-#include "common/layout.h"
+#include "common/replicas.h"
 
 namespace ubep {
 

@@ -16,14 +16,15 @@ class Routing {
   explicit Routing(const Context& context)
       : plan_(context.plan),
         key_of_expert_(at<uint32_t>(context.tables()) + context.layout.index.key_of_expert),
+        choices_{at<uint32_t>(context.table_at(context.layout.index.choices))},
         experts_(size_t(plan_.max_tokens) * plan_.top_k),
         bitmaps_(size_t(plan_.num_ranks) * bitmap_words(plan_.max_tokens)),
         keys_below_(plan_.num_ranks + 1),
         sums_(size_t(context.num_parts()) * context.layout.header_records) {}
 
-  int load_routing(const ubep_call& call, Address keep) {
+  int load_routing(const ubep_call& call, Address keep, int phase) {
     num_tokens_ = int(call.num_tokens);
-    const int bad = call.id_bytes == 4 ? tally<int32_t>(call) : tally<int64_t>(call);
+    const int bad = call.id_bytes == 4 ? tally<int32_t>(call, phase) : tally<int64_t>(call, phase);
     if (keep != 0) std::copy_n(experts_.data(), num_tokens_ * plan_.top_k, at<uint32_t>(keep));
     return bad;
   }
@@ -65,7 +66,7 @@ class Routing {
 
  private:
   template <class Id>
-  int tally(const ubep_call& call) {
+  int tally(const ubep_call& call, int phase) {
     const Id* ids = at<Id>(call.expert_ids);
     const uint8_t* mask = at<uint8_t>(call.mask);
     const int words = bitmap_words(num_tokens_), top_k = plan_.top_k, limit = id_limit(plan_, call);
@@ -73,7 +74,8 @@ class Routing {
     for (int token = 0, slot = 0; token < num_tokens_; ++token) {
       for (int k = 0; k < top_k; ++k, ++slot) {
         const bool masked = call.mask_width != 0 && mask[call.mask_width == 1 ? token : slot] == 0;
-        const Id id = masked ? -1 : ids[slot];
+        int64_t id = masked ? -1 : ids[slot];
+        if (phase >= 0) id = replica_of(plan_, choices_, id, phase_after(phase, token));
         if (id < -1 || id >= limit) return slot;
         experts_[slot] = uint32_t(id);
         if (id < 0 || id >= plan_.num_experts) continue;
@@ -91,6 +93,7 @@ class Routing {
 
   const ubep_plan& plan_;
   const uint32_t* key_of_expert_;
+  const Words choices_;
   std::vector<uint32_t> experts_, bitmaps_;
   std::vector<int> keys_below_;
   std::vector<uint32_t> sums_;

@@ -45,7 +45,7 @@ class SimulatorBackend : public host::Backend {
     context.private_memory = reinterpret_cast<Address>(private_memory_.data());
     context.status = reinterpret_cast<Address>(status_.data());
     device_.memory.add({"private memory", context.private_memory, layout.tables});
-    device_.memory.add({"the tables", context.tables(), layout.private_bytes - layout.tables, false});
+    device_.memory.add({"the tables", context.tables(), layout.private_bytes - layout.tables});
     device_.memory.add({"the status", context.status, layout.status_bytes});
     device_.on_stall = [this] { watchdog_.check(); };
   }
@@ -84,6 +84,7 @@ class SimulatorBackend : public host::Backend {
 
   void launch(const ubep_call& call, uint64_t) override {
     if (!violation_.empty()) throw Violation(violation_);
+    device_.memory.find(context_.tables(), 1, false)->writable = call.operation == UBEP_PLACE;
     const Tensors tensors(device_.memory, context_, call, num_local_experts_);
     try {
       call.part == UBEP_WHOLE || call.part == UBEP_FINISH ? run_kernel(call) : run_start(call);

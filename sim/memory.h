@@ -10,7 +10,7 @@ namespace ubep::sim {
 struct Region {
   std::string name;  // for messages
   uint64_t first, bytes;
-  bool writable = true;
+  mutable bool writable = true;
   // Memory that other processes map needs a word that they all map too, outside every region and 0 at first.
   // The simulators hold it while they copy, which is what makes a block appear whole.
   uint32_t* lock = nullptr;

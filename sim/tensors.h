@@ -15,6 +15,10 @@ class Tensors {
       : memory_(memory) {
     if (call.operation == UBEP_DISPATCH) add_dispatch(context, call, num_local_experts);
     if (call.operation == UBEP_COMBINE) add_combine(context, call);
+    if (call.operation >= UBEP_PLACE) {
+      add({"the choices", call.x, call.num_tokens * kWordBytes, false});
+      add({"the statistics", call.out, call.num_tokens * kWordBytes});
+    }
     add({"the waiting times", call.waits, context.plan.num_ranks * sizeof(int64_t)});
   }
 

@@ -16,7 +16,7 @@ else:
     from ubep import reference, scheduler
     from ubep._alltoall.op import all_to_all
     from ubep._alltoall.single import all_to_all_single
-    from ubep._buffer import Buffer, Dispatched, Handle, Started
+    from ubep._buffer import Buffer, Dispatched, Handle, Started, Stats
     from ubep._group import Group, init
     from ubep.scheduler import Topology
 
@@ -27,6 +27,7 @@ __all__ = [
     "Group",
     "Handle",
     "Started",
+    "Stats",
     "Topology",
     "__version__",
     "all_to_all",

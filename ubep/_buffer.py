@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -13,6 +14,7 @@ from ubep._errors import CommError
 from ubep._group import Group
 from ubep._ops import Ops, needs_gradient
 from ubep._results import Dispatched, Handle, Started, dispatched, new_dispatched, redispatched
+from ubep._service import Service, Stats
 from ubep._settings import set_up
 from ubep._torch_state import is_traced, neutral
 from ubep.backends._call import COMBINE, DISPATCH, NO_EXTRAS, NO_OPTIONS, Call, Extras, Options, kept_ids
@@ -21,7 +23,7 @@ from ubep.scheduler import Topology
 from ubep.scheduler._route import FIXED
 from ubep.scheduler._split import Split
 
-__all__ = ["Buffer", "Dispatched", "Extras", "Handle", "Started"]
+__all__ = ["Buffer", "Dispatched", "Extras", "Handle", "Started", "Stats"]
 
 _PACKED, _UNALIGNED = "packed", 1
 
@@ -55,7 +57,7 @@ class Buffer:
         route: str = AUTO,
         name: str | None = None,
         roles: Sequence[int] | str | None = AUTO,
-        placement: Sequence[Sequence[int]] | None = None,
+        placement: Tensor | Sequence[Sequence[int]] | None = None,
     ) -> None:
         if not isinstance(group, Group):
             raise TypeError(f"group={group!r} must be a ubep.Group; pass it through ubep.init first")
@@ -69,9 +71,17 @@ class Buffer:
         given |= {"topology": topology, "capacity": capacity, "roles": roles}
         sizes = (num_experts, hidden, top_k, max_tokens, dtype, placement)
         with group.exclusively(), neutral():
-            self._settings, self._engine = set_up(group, name, sizes, given)
+            self._settings, engine, table = set_up(group, name, sizes, given)
+            with contextlib.ExitStack() as unless_whole:
+                unless_whole.callback(engine.close)
+                self._service = Service(group, self._settings, engine, table)
+                unless_whole.pop_all()
         self._shapes, self._device = self._settings.shapes, self._settings.device
-        self._calls = Calls(self._settings, self._engine)
+        self._use_engine()
+
+    def _use_engine(self) -> None:
+        self._engine = self._service.engine
+        self._calls = Calls(self._settings, self._engine, self._service.size)
         self._ops = Ops(self._calls, self._engine)
 
     @property
@@ -106,7 +116,50 @@ class Buffer:
 
     @property
     def spans_fabrics(self) -> bool:
-        return self._engine.spans_fabrics
+        return self._engine.topology is not None
+
+    @property
+    def placement(self) -> Tensor:
+        """int64 `[ranks, slots]` on the CPU: the expert in each slot, or -1. An excluded rank has none."""
+        held, members = self._service.held, self._service.members
+        table = torch.full((len(held), max(map(len, held))), -1, dtype=torch.int64, device="cpu")
+        for rank in members:
+            table[rank, : len(held[rank])] = torch.from_numpy(held[rank])
+        return table
+
+    def set_placement(self, table: Tensor | Sequence[Sequence[int]]) -> None:
+        """From the next dispatch on, slot `s` of rank `r` holds expert `table[r][s]`. Collective.
+
+        Earlier handles keep their routing. The caller moves the weights.
+        """
+        with self._service.group.exclusively(), neutral():
+            self._service.set_placement(table)
+
+    def stats(self, reset: bool = False) -> Stats:
+        """This rank's rows by expert, and its waits by rank, since set-up or the last `reset`."""
+        with neutral():
+            return self._service.stats(reset)
+
+    def exclude(self, ranks: Iterable[int]) -> list[int]:
+        """Serve on without these ranks, and return all that are excluded by now. The survivors all call it.
+
+        Earlier handles and graphs are void.
+        """
+        try:
+            with neutral():
+                return self._service.exclude(ranks)
+        finally:
+            if self._engine is not self._service.engine:
+                self._use_engine()
+
+    @property
+    def group(self) -> Group:
+        """Of the ranks that are not excluded, numbered among themselves."""
+        return self._service.group
+
+    def survivors(self, ranks: Collection[int]) -> Group:
+        """The group that `exclude` would give. The buffer stays as it is."""
+        return self._service.survivors(ranks)
 
     def dispatch(
         self,
@@ -254,7 +307,7 @@ class Buffer:
         return call.out
 
     def live_ids(self, handle: Handle) -> Tensor:
-        """The expert ids of the handle's dispatch, int32, with -1 in masked slots. Do not change them."""
+        """The placement's slots that the handle's dispatch chose, int32, or -1. Do not change them."""
         handle = self._calls.own(handle)
         return kept_ids(handle._routing, handle._layout, handle._tokens, self._shapes.top_k)
 
@@ -321,7 +374,7 @@ class Buffer:
 
     def close(self) -> None:
         """Free the windows, and end another thread's wait. Tensors that calls returned stay valid."""
-        self._engine.close()
+        self._service.close()
 
     def __enter__(self) -> Buffer:
         return self
@@ -330,5 +383,5 @@ class Buffer:
         self.close()
 
     def __repr__(self) -> str:
-        plan = self._engine.plan
-        return f"<ubep.Buffer: rank {plan.rank} of {plan.num_ranks}, {self.backend}, {self.protocol}>"
+        service = self._service
+        return f"<ubep.Buffer: rank {service.rank} of {service.size}, {self.backend}, {self.protocol}>"

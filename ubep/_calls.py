@@ -74,12 +74,13 @@ def _make_layout(geometry: Geometry, name: Any, align: Any, max_tokens: Any) -> 
 
 
 class Calls:
-    def __init__(self, settings: Settings, engine: Engine) -> None:
+    def __init__(self, settings: Settings, engine: Engine, ranks: int) -> None:
+        """`ranks` counts the excluded ones too, so that outputs keep their shapes."""
         self._shapes = shapes = settings.shapes
         self._device, self._dtypes, self._engine = settings.device, (shapes.dtype,), engine
         self._quants = (None, *engine.backend.profile.quants)
         self.plain = row_format(shapes.hidden, shapes.dtype)
-        ranks, experts = engine.plan.num_ranks, engine.plan.num_local_experts
+        experts = engine.plan.num_local_experts
         is_usual = settings.capacity == shapes.usual_capacity(ranks, shapes.max_tokens)
         slots = shapes.usual_capacity(ranks, 1) // ranks if is_usual else shapes.top_k
         sizes = (shapes.hidden, shapes.top_k, shapes.max_tokens, shapes.dtype)
@@ -233,7 +234,10 @@ class Calls:
                 f"handle is a {type(handle).__name__}; pass the `.handle` of what dispatch returned"
             )
         if handle._owner != self.owner:
-            raise ValueError("the handle is another buffer's; combine on the buffer that dispatched")
+            raise ValueError(
+                "the handle is another buffer's, or from before an exclude(); "
+                "combine on the buffer that dispatched"
+            )
         own: Handle = handle._source or handle
         if type(spec := own._layout) is not Layout and not is_compiling():
             own._layout = self.layout(LAYOUT_NAMES[spec.kind], spec.align, spec.max_tokens)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class CommError(RuntimeError):
-    """A collective operation failed. A buffer that raised it stays failed; a new one works.
+    """A collective operation failed. A buffer that raised it stays failed until its `exclude`.
 
     `ranks` lists the ranks at fault, as far as they are known. `call` is the number of the dispatch or
     combine that failed, or None. `phase` is the step of that call, or what else was under way.
@@ -19,8 +19,19 @@ class CommError(RuntimeError):
         self.ranks, self.call, self.phase = sorted(map(int, ranks)), call, phase
 
 
+def as_loss(error: CommError) -> CommError:
+    """Mark its ranks as dead or silent."""
+    vars(error)["_is_loss"] = True
+    return error
+
+
+def is_loss(error: BaseException) -> bool:
+    return "_is_loss" in vars(error)
+
+
 def reworded(error: BaseException, text: str) -> Exception:
     """The same kind of error, as far as callers tell kinds apart, with its fields."""
     if isinstance(error, CommError):
-        return CommError(text, ranks=error.ranks, call=error.call, phase=error.phase)
+        vars(same := CommError(text)).update(vars(error))
+        return same
     return next((kind for kind in (TypeError, ValueError) if isinstance(error, kind)), RuntimeError)(text)

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ubep import _log
@@ -18,7 +19,9 @@ from ubep.backends._choice import Settings, make_engine
 from ubep.backends._engine import Engine
 from ubep.backends._registry import BACKENDS, COLLECTIVE, NO_PROTOCOL, backend_for, every_backend
 from ubep.backends._runtimes import refuse_in_capture, runtime
+from ubep.scheduler._fast import Ints
 from ubep.scheduler._mapper import MAPPERS
+from ubep.scheduler._placement import check_table, contiguous
 from ubep.scheduler._plan import PROTOCOLS, Shapes
 from ubep.scheduler._route import FIXED, ROUTES
 from ubep.scheduler._split import Split
@@ -33,22 +36,30 @@ _LONGEST_TIMEOUT = 1e9
 MOST_ROWS = 2**30
 
 
-def set_up(group: Group, name: Any, sizes: tuple[Any, ...], given: dict[str, Any]) -> tuple[Settings, Engine]:
-    """From `Buffer`'s arguments, of which `sizes` are those of `check_shapes`. Collective."""
+def set_up(
+    group: Group, name: Any, sizes: tuple[Any, ...], given: dict[str, Any]
+) -> tuple[Settings, Engine, Ints | None]:
+    """From `Buffer`'s arguments, of which `sizes` are those of `check_shapes`. Collective.
+
+    The table is None where each rank has its share of the experts, in order.
+    """
     checked: list[Settings] = []
     from_environment: list[str] = []
 
-    def check() -> dict[str, object]:
+    def check() -> dict[str, Any]:
         _log.obey_environment()
         options, from_environment[:] = with_defaults(given)
         with naming(from_environment):
             checked.append(check_settings(group.size, check_shapes(group.size, *sizes), **options))
         if not isinstance(name, str | None):
             raise TypeError(f"name={name!r} must be a string, or None")
-        return {"name": name, **_shared(checked[0])}
+        return {"name": name, **_shared(checked[0]), "table": _table(group.size, sizes[0], sizes[-1])}
 
     with naming(from_environment):
-        require_equal(group.on_every_rank(check, given["timeout"]))
+        shared = group.on_every_rank(check, given["timeout"])
+        tables = [each.pop("table") for each in shared]
+        require_equal(shared)
+        require_same_table(tables, range(group.size))
         engine = make_engine(group, settings := checked[0])
     try:
         group.on_every_rank(lambda: _check_room(settings), settings.timeout)
@@ -56,7 +67,7 @@ def set_up(group: Group, name: Any, sizes: tuple[Any, ...], given: dict[str, Any
         engine.close()
         raise
     _log.decision(group.rank, "%s", engine.summary())
-    return settings, engine
+    return settings, engine, tables[0]
 
 
 def _shared(settings: Settings) -> dict[str, object]:
@@ -64,7 +75,11 @@ def _shared(settings: Settings) -> dict[str, object]:
     same = {name: getattr(settings, name) for name in ("backend", "protocol", "topology", "route")}
     return {
         "version": __version__,
-        **dataclasses.asdict(settings.shapes),
+        "num_experts": (shapes := dataclasses.asdict(settings.shapes)).pop("num_ids")
+        or shapes["num_experts"],
+        "placement": "a table" if settings.shapes.num_ids else None,
+        "the placement's slots": shapes.pop("num_experts"),
+        **shapes,
         "device": settings.device.type,
         **same,
     }
@@ -77,22 +92,49 @@ def check_shapes(
     top_k: Any,
     max_tokens: Any,
     dtype: Any,
-    placement: Sequence[Sequence[int]] | None = None,
+    placement: Any = None,
 ) -> Shapes:
     whole_number("group.size", ranks, most=constants.UBEP_MAX_RANKS)
     num_experts = whole_number("num_experts", num_experts, most=MAX_EXPERTS)
-    if placement is None and num_experts % ranks:
-        below = num_experts // ranks * ranks
-        nearest = " or ".join(str(count) for count in (below, below + ranks) if count)
-        raise ValueError(f"num_experts={num_experts} does not divide among {ranks} ranks; use {nearest}")
+    table = _table(ranks, num_experts, placement)
+    if table is not None and table.size > MAX_EXPERTS:
+        raise ValueError(
+            f"{ranks} ranks of {table.shape[1]} slots are over the limit; "
+            f"use at most {MAX_EXPERTS} slots in all"
+        )
     return Shapes(
-        num_experts=num_experts,
+        num_experts=num_experts if table is None else table.size,
+        num_ids=None if table is None else num_experts,
         hidden=whole_number("hidden", hidden, most=MAX_HIDDEN),
         top_k=whole_number("top_k", top_k, most=MAX_TOP_K),
         max_tokens=whole_number("max_tokens", max_tokens, most=MAX_TOKENS),
         dtype=one_of("dtype", dtype, DTYPES),
-        first_expert=None if placement is None else _first_experts(placement, ranks, num_experts),
+        first_expert=_first_experts(placement, ranks, num_experts) if _is_ragged(placement) else None,
     )
+
+
+def _is_ragged(placement: Any) -> bool:
+    """CANN's shared experts have ranks of their own, with smaller outputs. Its adapter passes ranges."""
+    return (
+        isinstance(placement, tuple)
+        and {*map(type, placement)} == {range}
+        and len({*map(len, placement)}) > 1
+    )
+
+
+def _table(ranks: int, num_experts: Any, placement: Any) -> Ints | None:
+    if placement is None:
+        return contiguous(int(num_experts), ranks) if num_experts % ranks else None
+    return None if _is_ragged(placement) else check_table(placement, int(num_experts), ranks)
+
+
+def require_same_table(tables: Sequence[Any], ranks: Sequence[int]) -> None:
+    for rank, table in zip(ranks, tables, strict=True):
+        for holder, slot in np.argwhere(table != tables[0])[:1] if table is not None else ():
+            raise ValueError(
+                f"rank {ranks[0]} has placement[{holder}][{slot}]={tables[0][holder, slot]} but "
+                f"rank {rank} has {table[holder, slot]}; use the same table on every rank"
+            )
 
 
 def _first_experts(placement: Sequence[Sequence[int]], ranks: int, num_experts: int) -> tuple[int, ...]:

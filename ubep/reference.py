@@ -1,6 +1,6 @@
 """What dispatch and combine compute, in plain torch. Every back end gives these bits."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,9 +9,10 @@ from torch.nn.functional import pad
 
 from ubep._checks import one_of
 from ubep._torch_state import no_autocast
-from ubep.scheduler._topology import Topology, fabrics
+from ubep.scheduler._placement import choices, choose
+from ubep.scheduler._topology import Topology, fabrics, part_of
 
-__all__ = ["Rows", "combine", "dequantize", "dispatch", "quantize"]
+__all__ = ["Rows", "combine", "dequantize", "dispatch", "quantize", "replicas"]
 
 _QUANTS = ("int8", "fp8", "fp8_deepep", "fp8_pow2", "fp8_ue8m0")
 _FP8_CHANNELS = 128
@@ -138,6 +139,32 @@ def dispatch(
         every = torch.cat([each.float() for each in weights]).where(is_here, 0)
         result.weights = _spread(every[token] if layout == "tokens" else every[token, slot], places, shape)
     return result
+
+
+def replicas(
+    expert_ids: Tensor,
+    num_experts: int,
+    placement: Tensor | Sequence[Sequence[int]],
+    rank: int,
+    call: int,
+    *,
+    excluded: Collection[int] = (),
+    topology: Topology | None = None,
+) -> Tensor:
+    """Return the place in the flat table that serves each of `rank`'s ids in that call, or -1.
+
+    These are the ids for `dispatch`, with as many experts as the table has slots.
+    """
+    table = torch.as_tensor(placement).cpu()
+    members = [each for each in range(len(table)) if each not in excluded]
+    places = torch.arange(table.numel()).view(table.shape)[members].flatten()
+    holders, part = (
+        torch.arange(len(members)).repeat_interleave(table.shape[1]),
+        topology and part_of(topology, members),
+    )
+    own = choices(table.flatten()[places].numpy(), num_experts, members.index(rank), holders.numpy(), part)
+    chosen = choose(torch.from_numpy(own), num_experts, expert_ids.cpu().long(), call)
+    return places[chosen].where(chosen >= 0, -1).to(expert_ids.device)
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "common/layout.h"
+#include "common/replicas.h"
 
 namespace ubep::host {
 
@@ -72,11 +72,15 @@ inline Layout make_layout(const ubep_plan& plan) {
   index.windows = round_up(index.key_of_expert + plan.num_experts + 1, 2);
   index.first_expert = index.windows + 2 * plan.num_ranks;
   index.rank_of_key = index.first_expert + plan.num_ranks + 1;
-  index.words = index.rank_of_key + plan.num_ranks;
+  index.choice_words = index.rank_of_key + plan.num_ranks;
+  index.words = index.choice_words + 1;
+  index.phases = round_up(index.words, plan.line_bytes / kWordBytes);
+  index.choices = index.phases + kPhaseWords;
 
   layout.barriers = plan.num_workers * line;
-  layout.tables = layout.barriers + 2 * plan.num_workers * line;
-  layout.private_bytes = layout.tables + align(index.words * kWordBytes, line);
+  layout.stats = layout.barriers + 2 * plan.num_workers * line;
+  layout.tables = layout.stats + align((plan.max_local_experts + ranks) * sizeof(int64_t), line);
+  layout.private_bytes = layout.tables + align((index.choices + plan.choice_words) * kWordBytes, line);
   layout.status_bytes = abort_flag_offset(plan) + kStatusLineBytes;
   return layout;
 }
@@ -85,7 +89,9 @@ inline std::vector<uint32_t> pack_tables(const Context& context, const ubep_tabl
                                          const std::vector<Address>& windows) {
   const TableIndex& index = context.layout.index;
   const int ranks = context.plan.num_ranks;
-  std::vector<uint32_t> words(index.words);
+  std::vector<uint32_t> words(index.choices);
+  for (int slot = 0; slot < kPhaseWords; ++slot)
+    words[index.phases + slot] = phase_after(0, slot / context.plan.top_k);
   words[index.key_of_expert - 1] = words[index.key_of_expert + context.plan.num_experts] = ranks;
   std::copy_n(tables.first_expert, ranks + 1, &words[index.first_expert]);
   std::copy_n(tables.rank_of_key, ranks, &words[index.rank_of_key]);

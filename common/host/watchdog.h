@@ -20,6 +20,7 @@ class Watchdog {
 
   // A call may finish in spite of the abort flag, which must then not fail the next.
   void end_launch(const ubep_call& call) {
+    if (call.operation != UBEP_DISPATCH && call.operation != UBEP_COMBINE) return;
     if (!started_ && call.part != UBEP_AHEAD) windows_.count_call();
     started_ = call.part == UBEP_START || call.part == UBEP_ANNOUNCE;
     if (abort_flag_set_) set_abort_flag(0, 0);

@@ -25,7 +25,12 @@ class Routing {
   }
 
   // A thread takes runs of slots, so that only the first of their ids misses the cache.
-  UBEP_FN void tally() const {
+  UBEP_FN void tally() {
+    // The block's warps advance their numbers only after the barrier that follows.
+    if (call_.replays == 0 && block_.get(staging_.tables + context_.layout.index.choice_words) != 0) {
+      const Address number = context_.calls().at(Gpu::block() * (kBlockThreads / Gpu::kLanes));
+      phase_ = phase_of_call(Gpu::template load_fresh<uint32_t>(number) + 1);
+    }
     constexpr int kRun = 4;
     const int slots = num_tokens() * top_k();
     for (int first = thread_index<Gpu>() * kRun; first < slots; first += kBlockThreads * kRun) {
@@ -34,7 +39,7 @@ class Routing {
     }
   }
 
-  UBEP_FN int load_routing(const ubep_call&, Address keep) const {
+  UBEP_FN int load_routing(const ubep_call&, Address keep, int) const {
     for (int slot = Gpu::lane(); keep != 0 && slot < num_tokens() * top_k(); slot += Gpu::kLanes) {
       Gpu::template store<uint32_t>(word_at(keep, slot), uint32_t(id_of(slot)));
     }
@@ -119,6 +124,12 @@ class Routing {
   }
 
  private:
+  struct Choices {
+    Address first;
+
+    UBEP_FN uint32_t get(int word) const { return Gpu::template load<uint32_t>(word_at(first, word)); }
+  };
+
   UBEP_FN int num_tokens() const { return int(call_.num_tokens); }
   UBEP_FN int top_k() const { return context_.plan.top_k; }
 
@@ -143,15 +154,19 @@ class Routing {
   UBEP_FN int64_t id_of(int slot) const {
     const int entry = call_.mask_width == 1 ? slot / top_k() : slot;
     if (call_.mask_width != 0 && Gpu::template load<uint8_t>(call_.mask + entry) == 0) return -1;
-    const Address id = Strided{call_.expert_ids, call_.id_bytes}.at(slot);
-    return call_.id_bytes == 8 ? int64_t(Gpu::template load<uint64_t>(id))
-                               : int32_t(Gpu::template load<uint32_t>(id));
+    const Address at = Strided{call_.expert_ids, call_.id_bytes}.at(slot);
+    const int64_t id = call_.id_bytes == 8 ? int64_t(Gpu::template load<uint64_t>(at))
+                                           : int32_t(Gpu::template load<uint32_t>(at));
+    if (phase_ < 0) return id;
+    const Choices choices{context_.table_at(context_.layout.index.choices)};
+    return replica_of(context_.plan, choices, id, phase_after(phase_, slot / top_k()));
   }
 
   const Context& context_;
   const Staging& staging_;
   const ubep_call& call_;
   const Words block_, warp_;
+  int phase_ = -1;
 };
 
 }  // namespace ubep::simt

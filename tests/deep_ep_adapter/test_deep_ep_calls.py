@@ -69,8 +69,6 @@ def test_what_is_missing_is_refused_by_name():
     )
     combine = lambda **options: v1.low_latency_combine(None, None, None, None, **options)  # noqa: E731
     for name, call in {
-        "enable_shrink": lambda: Buffer(group, enable_shrink=True),
-        "mask calls": v1.low_latency_clean_mask_buffer,
         "dispatch_wait_recv_cost_stats": lambda: low_latency(v1, batch, dispatch_wait_recv_cost_stats=stats),
         "use_nvfp4": lambda: low_latency(v1, batch, use_nvfp4=True),
         "use_logfmt": lambda: combine(use_logfmt=True),

@@ -63,6 +63,7 @@ class Setup:
     capacity: int | None = None
     roles: tuple | str = "auto"
     route: str | None = None
+    placement: list | None = None
 
     def buffer(self, group, backend, protocol, **plan_fields):
         settings = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -107,7 +108,7 @@ class Inputs:
 
 def topology_of(ep):
     """If it spans several fabrics."""
-    return getattr(ep._engine, "_way", [None])[0]
+    return ep._engine.topology
 
 
 def on_device(ep, *tensors):

@@ -12,7 +12,7 @@ from ubep.backends.native._engine import NativeEngine
 
 EVERYTHING = {"mask": "slots", "quant_mode": 2, "smooth": True, "waits": True, "addend": 2, **SPECIAL}
 KINDS = [EVERYTHING, EVERYTHING | {"norm": True}, {"v1": True, "mask": "tokens"}]
-RESERVED = ["elastic_info", "activation_scale", "weight_scale", "group_list"]
+RESERVED = ["activation_scale", "weight_scale", "group_list"]
 BAD_VALUES = {
     "tp_world_size": [2, -1, 1.0],
     "tp_rank_id": [1],

@@ -44,6 +44,7 @@ class Mailbox:
         self._tensors = [list(torch.from_numpy(half)) for half in self._inbox]
         self._number = 0
         self.late: list[int] = []
+        self.waited = [0.0] * size  # the seconds so far, for each rank's message
         # A message whose work was dropped would block its connection.
         self._sends: list[Any] = []
         self._receives = self._post(1)
@@ -91,10 +92,14 @@ class Mailbox:
             return number != self._number or length > inbox.shape[1] or inbox.item(peer, length - 1) != stamp
 
         def have_come() -> bool:
-            self.late = list(filter(is_late, self.late))
-            return not self.late
+            if len(late := list(filter(is_late, self.late))) < len(self.late):
+                waited = time.monotonic() - began
+                for peer in set(self.late).difference(late):
+                    self.waited[peer] += waited
+            self.late = late
+            return not late
 
-        end = time.monotonic() + _SPIN
+        end = (began := time.monotonic()) + _SPIN
         while not have_come():
             if time.monotonic() > end:
                 return waiting.poll(have_come, lambda waited: watch(waited + _SPIN))

@@ -21,6 +21,7 @@ from concurrent import futures
 from datetime import timedelta
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 
 from ubep import _log
@@ -120,6 +121,7 @@ class Peers:
         self.call = self.operation = self.phase = self._warned_of = 0
         self.in_call, self.waited, self._probed_at = False, 0.0, 0.0
         self.closing = threading.Event()  # ends every wait
+        self.last_replayed: Callable[[], int] = int  # calls that no Python has counted
         self.own: Cause | None = None  # what this rank has told the others
         self._released: futures.Future[None] | None = None
         self._communicators: list[Communicator] = []
@@ -152,22 +154,17 @@ class Peers:
         return NetworkMover(own.process_group, self._library_timeout)
 
     def swap(
-        self, header: Sequence[int] | Ints, bodies: Sequence[Sequence[Bytes]] = (), waits: Ints | None = None
+        self, header: Sequence[int] | Ints, bodies: Sequence[Sequence[Bytes]] = ()
     ) -> tuple[Ints, list[Bytes]]:
-        """As the mailbox's. `waits` gets the microseconds that each rank's header took."""
-        mailbox = self._mailbox
+        """As the mailbox's."""
         if self.own is not None or self.has_heard_of_failure():
             raise StalledError
-
-        def watch_and_time(waited: float) -> None:
-            assert waits is not None
-            self.watch(waited)
-            waits[mailbox.late] = round(waited * 1e6)
-
-        told: tuple[Ints, list[Bytes]] = mailbox.swap(
-            header, bodies, self.watch if waits is None else watch_and_time
-        )
+        told: tuple[Ints, list[Bytes]] = self._mailbox.swap(header, bodies, self.watch)
         return told
+
+    def waits(self) -> Ints:
+        """The microseconds so far, for each rank's headers."""
+        return np.array([round(1e6 * each) for each in self._mailbox.waited])
 
     def has_heard_of_failure(self, last_call: float = math.inf) -> bool:
         return any(self._concerns(cause) and cause.call <= last_call for cause in self._heard().values())
@@ -291,6 +288,7 @@ class Peers:
             if self.in_call:
                 self.give_up(KeyboardInterrupt())
             elif self.own is None:
+                self.call = max(self.call, self.last_replayed())
                 self._tell(self._here(Kind.LEFT))
             self._released = waiting.start(self._release)
 

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -120,15 +120,11 @@ def all_to_all_single(
         except (KeyError, TypeError, ValueError):
             pass
         else:
-            if keywords is None:
-                work = known.alltoall_base(output, input, received, sent, _TORCHS_OPTIONS[bool(async_op)])  # type: ignore[union-attr]
-                if async_op or work is None:
-                    return cast(dist.Work | None, work)
-                work.wait()
-                return None
             transfer = Transfer(
                 output, input, _in_bytes(output, received, size), _in_bytes(input, sent, size)
             )
+            if keywords is None:
+                return _torchs_call(transfer, splits, known, async_op)
             return _run(_exchanges[known], transfer, keywords, async_op)
     return _check_and_run((output, input), splits, group, async_op, (topology, route, matrix))
 
@@ -174,7 +170,7 @@ def _check_and_run(tensors: Any, splits: Any, group: Any, async_op: bool, given:
         module = stream_module(input.device)
         if not (module and module.is_current_stream_capturing()):
             ways[way] = None
-        return _torchs_call(transfer, splits, group, async_op)
+        return isolated(_torchs_call)(transfer, splits, group, async_op)
     check_route(route, topology := topology or state.topology)
     if route == "fast" and not state.can_plan and len(fabrics(topology)) > 1:
         raise RuntimeError(
@@ -230,13 +226,15 @@ def _exchanges_for(
     return None if may_queue and is_direct else state
 
 
-@isolated
 def _torchs_call(transfer: Transfer, splits: tuple[Any, Any], group: Any, async_op: bool) -> dist.Work | None:
     # Libraries have a quicker way for even splits.
-    received, sent = (transfer.received, transfer.sent) if any(splits) else (None, None)
-    work = dist.all_to_all_single(transfer.arrivals, transfer.leaving, received, sent, group, async_op)
+    received, sent = (transfer.received, transfer.sent) if any(splits) else ([], [])
+    options = _TORCHS_OPTIONS[bool(async_op)]
+    work = group.alltoall_base(transfer.arrivals, transfer.leaving, received, sent, options)
     if async_op:
         return _TorchsWork(work, transfer)
+    if work is not None:
+        work.wait()
     transfer.deliver()
     return None
 

@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 # Seconds between two looks at /proc.
@@ -60,6 +60,8 @@ class Processes:
         self.own = own_identity()
         self.hosts: dict[int, str] = {}  # of the ranks that are known so far
         self.outer_ranks: Sequence[int] | None = None  # as users number them, in a part of their group
+        self.also_gone: Callable[[], list[int]] = list  # known in another way
+        self._told_gone: list[int] = []
         self._near: dict[int, tuple[str, str]] = {}
         self._gone_at: dict[int, float] = {}
         self._stopped: list[int] = []
@@ -79,14 +81,23 @@ class Processes:
         """As in "ranks 2-3 on node1 and rank 9 on node2"."""
         by_host: dict[str | None, list[int]] = {}
         for rank in ranks:
-            outer = rank if self.outer_ranks is None else self.outer_ranks[rank]
-            by_host.setdefault(self.hosts.get(rank), []).append(outer)
+            by_host.setdefault(self.hosts.get(rank), []).append(self.outer(rank))
         return " and ".join(name_ranks(each) + f" on {host}" * bool(host) for host, each in by_host.items())
+
+    def outer(self, rank: int) -> int:
+        return rank if self.outer_ranks is None else self.outer_ranks[rank]
+
+    def dead(self) -> list[int]:
+        """As of now, whether or not they had done their part."""
+        self._looked_at = 0.0
+        self._look()
+        return list(self._gone_at)
 
     def gone(self) -> list[int]:
         """In the order in which they were seen to go, since the others may have followed the first."""
         self._look()
-        return [rank for rank, since in list(self._gone_at.items()) if self._looked_at - since >= _GRACE]
+        seen = [rank for rank, since in list(self._gone_at.items()) if self._looked_at - since >= _GRACE]
+        return seen or self._told_gone
 
     def unseen(self) -> list[int]:
         """The ranks whose exit would not show, as on other hosts, and this one."""
@@ -106,3 +117,4 @@ class Processes:
             elif state in "Tt":
                 stopped.append(rank)
         self._looked_at, self._stopped = now, sorted(stopped)
+        self._told_gone = self.also_gone()

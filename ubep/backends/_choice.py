@@ -36,7 +36,7 @@ from ubep.scheduler._route import FIXED, check_route
 from ubep.scheduler._split import Split
 from ubep.scheduler._topology import Topology, by_host, fabrics, part_of
 
-# The group of this rank's fabric, for each way in which a group has been divided.
+# The group of this rank's fabric, for each way in which a group has been divided, and of this rank alone.
 _fabric_groups: weakref.WeakKeyDictionary[Group, dict[object, Group]] = weakref.WeakKeyDictionary()
 
 
@@ -123,6 +123,8 @@ def _with_kernels(group: Group, settings: Settings) -> Engine:
         return _native_engine(group, backend, devices, inside)
 
     def with_kernels(part: Group, its: Settings) -> Engine:
+        if backend.runtime is not None:
+            free_dropped(part, settings.timeout)
         its_devices = devices if part is own else [devices[own.rank]]
         workers = _workers(backend, devices, own.rank, inside)
         its = dataclasses.replace(its, protocol=inside.protocol, workers=workers, sms=None)
@@ -151,6 +153,11 @@ def _own_fabric(group: Group, topology: Topology) -> tuple[Group, list[int]]:
     if key not in known:
         known[key] = group.split(members)
     return known[key], members
+
+
+def _lone_group(group: Group) -> Group:
+    known = _fabric_groups.setdefault(group, {})
+    return known.get(None) or known.setdefault(None, Group(lone_channel()))
 
 
 def _plan_without_kernels(group: Group, settings: Settings) -> Plan:
@@ -183,13 +190,13 @@ def _spanning_engine(
 
         inner = kernels = None
         if with_kernels is not None:
-            shapes = dataclasses.replace(settings.shapes, first_expert=None)
+            shapes = dataclasses.replace(settings.shapes, first_expert=None, num_ids=None)
             alone = dataclasses.replace(settings, shapes=shapes, topology=Topology.cluster(1, 1))
             try:
                 with _needed():
                     group.on_every_rank(lambda: _check_relays(inside), settings.timeout)
                     inner = on_every_rank(with_kernels, own, inside)
-                    kernels = on_every_rank(with_kernels, Group(lone_channel()), alone)
+                    kernels = on_every_rank(with_kernels, _lone_group(group), alone)
             except _UnusableError as error:
                 unless_whole.close()
                 inner = None
@@ -226,7 +233,9 @@ def _as_relays(settings: Settings, rank: int, members: list[int]) -> Settings:
     tokens = relays.most_tokens(fabric, shapes.max_tokens)
     return dataclasses.replace(
         settings,
-        shapes=dataclasses.replace(shapes, num_experts=inside[-1], first_expert=inside, max_tokens=tokens),
+        shapes=dataclasses.replace(
+            shapes, num_experts=inside[-1], first_expert=inside, max_tokens=tokens, num_ids=None
+        ),
         topology=part_of(settings.topology, members),
         bands=Bands(len(relays.band_firsts(fabric)), shapes.max_tokens),
     )

@@ -11,22 +11,30 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import profiler
 
-from ubep._errors import CommError, reworded
+from ubep._errors import CommError, is_loss, reworded
 from ubep.backends._call import COMBINE, FINISH, START, UNSET, Call
 from ubep.backends._faults import Fault
 from ubep.backends._outputs import Outputs
 from ubep.backends._registry import Backend
+from ubep.scheduler._fast import Ints
+from ubep.scheduler._placement import choices
 from ubep.scheduler._plan import Plan
 from ubep.scheduler._split import Split
+from ubep.scheduler._topology import Topology
 
 CLOSED = "this buffer is closed; make a new one"
 _FORKED = "this buffer belongs to the process that forked this one; make a new one"
 _BUSY = "this buffer is in another call; give each thread its own buffer, with its own name="
 _STARTED = "this buffer has a started call; finish() that first, or give each micro-batch its own buffer"
+
+
+def _usual_remedy(error: CommError) -> str:
+    return "make a new one on every rank" + ", or pass the error's ranks to exclude()" * is_loss(error)
 
 
 class Engine(abc.ABC):
@@ -38,7 +46,7 @@ class Engine(abc.ABC):
     roles: Split | None = None
     can_be_captured: bool  # by a graph, since no call reads a value on the host
     splits_calls: bool  # otherwise the start of a call does all of it
-    spans_fabrics = False
+    topology: Topology | None = None  # if it spans several fabrics
 
     def __init__(
         self, backend: Backend, device: torch.device, plan: Plan, handle_words: Callable[[int, int, int], int]
@@ -50,7 +58,9 @@ class Engine(abc.ABC):
         self._lock = threading.RLock()
         self.in_call = False
         self.closing = threading.Event()  # by another thread, for which a long wait gives up
-        self.remedy: Callable[[CommError], str] = lambda _: "make a new one on every rank"
+        self.remedy: Callable[[CommError], str] = _usual_remedy
+        self.judge: Callable[[CommError], CommError] = lambda error: error  # has the last word on a failure
+        self._is_abandoned = False
         self._refusal: Exception | None = None
         self._started: tuple[Call, weakref.ref[object]] | None = None
 
@@ -108,6 +118,45 @@ class Engine(abc.ABC):
             lent = self._lend(shape)
             return self.outputs.rows(shape, self.plan.shapes.dtype) if lent is None else lent
 
+    def check_can_place(self) -> None:
+        with self._alone():
+            if self._started is not None:
+                self._finish_dropped_call(*self._started)
+            self._synchronize()
+
+    def place(self, held: Ints) -> None:
+        """From the next call on, ids name the experts that the slots hold."""
+        plan = self.plan
+        holders = np.arange(plan.num_ranks).repeat(np.diff(plan.first_expert))
+        with self._alone():
+            self._place(choices(held, plan.num_ids, plan.rank, holders, self.topology))
+
+    def read_stats(self) -> tuple[Ints, Ints]:
+        """Since set-up, the rows for each local expert and the microseconds waited for each rank."""
+        with self._alone():
+            return self._read_stats()
+
+    @property
+    def has_failed(self) -> bool:
+        return isinstance(self._refusal, CommError) or (
+            self._refusal is None and self.find_fault() is not None
+        )
+
+    def check_open(self) -> None:
+        if self.in_call:
+            raise RuntimeError(_BUSY)
+        if not isinstance(self._refusal, CommError | None):
+            self._refuse()
+
+    def abandon(self, refusal: CommError | None = None) -> None:
+        """Close it with no peer's help. Calls then raise the `refusal`, or else its failure."""
+        refusal = refusal or (self._refusal if isinstance(self._refusal, CommError) else None)
+        self._is_abandoned = True
+        self.close()
+        self._refusal = refusal or CommError(
+            "exclude() has ended this call, or did not finish", phase="exclude"
+        )
+
     def synchronize(self) -> None:
         with self._lock:
             if self._refusal is not None:
@@ -150,6 +199,12 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def _run(self, call: Call) -> None:
         """Run or queue a call that has its outputs. A failure goes through `_failed`."""
+
+    @abc.abstractmethod
+    def _place(self, table: Ints) -> None: ...
+
+    @abc.abstractmethod
+    def _read_stats(self) -> tuple[Ints, Ints]: ...
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
@@ -202,10 +257,12 @@ class Engine(abc.ABC):
 
     def _failed(self, error: CommError) -> Exception:
         """Refuse every call from now on."""
-        self._refusal = self._with_remedy(error)
+        self._refusal = self._with_remedy(self.judge(error))
         return self._refused()
 
     def _with_remedy(self, error: CommError) -> Exception:
+        if error.phase == "exclude":
+            return error
         return reworded(error, f"{error}. This buffer stays failed; {self.remedy(error)}")
 
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ubep._bootstrap.processes import Processes, name_ranks
-from ubep._errors import CommError
+from ubep._errors import CommError, as_loss
 from ubep._log import logger
 from ubep.backends._abi import constants
 from ubep.backends._signatures import in_words
@@ -18,6 +18,7 @@ _PHASES = {
     constants.UBEP_ROWS: "rows",
 }
 
+_LOSSES = (constants.UBEP_TIMEOUT, constants.UBEP_PEER_GONE)
 # Only the host finds this one. got, expected: the peer's and the finder's bound.
 UNEVEN_BOUNDS = -1
 
@@ -49,7 +50,7 @@ def _cause(fault: Fault, plan: Plan) -> str:
             token, slot = divmod(fault.expected, shapes.top_k)
             return (
                 f"token {token} has expert id {fault.got} in slot {slot}; "
-                f"use 0 to {shapes.num_experts - 1}, or -1 to skip a slot"
+                f"use 0 to {plan.num_ids - 1}, or -1 to skip a slot"
             )
         case constants.UBEP_OVER_CAPACITY if fault.operation == constants.UBEP_COMBINE:
             return f"its dispatch received {fault.got} rows but x has {fault.expected}; pass all of them"
@@ -89,33 +90,36 @@ def _awaited(fault: Fault, processes: Processes) -> list[int]:
 
 def blame(fault: Fault, plan: Plan, processes: Processes) -> tuple[list[int], str, str]:
     """The ranks at fault, what they did if the finder is not among them, and the cause."""
-    peer, differs = fault.peer, in_words(fault.got) != in_words(fault.expected)
+    peer, outer = fault.peer, fault._replace(peer=processes.outer(fault.peer))
+    differs = in_words(fault.got) != in_words(fault.expected)
     match fault.kind:
         case constants.UBEP_TIMEOUT if peer != fault.finder or processes.stopped():
             ranks = _awaited(fault, processes)
             advice = "that process is stopped" if processes.stopped() else "for slow ranks, raise timeout="
-            cause = f"it waited for {name_ranks(ranks)} until the timeout; {advice}"
+            cause = f"it waited for {name_ranks([*map(processes.outer, ranks)])} until the timeout; {advice}"
             return ranks, f"stayed silent for {fault.got / 1e9:.1f} s", cause
         case constants.UBEP_PEER_GONE:
-            return [peer], "is gone", f"rank {peer} has exited or closed its buffer"
+            return [peer], "is gone", f"rank {outer.peer} has exited or closed its buffer"
         case constants.UBEP_OVER_TOKENS:
-            return [peer], "", _cause(fault, plan)
+            return [peer], "", _cause(outer, plan)
         case constants.UBEP_MISMATCH if differs:
-            return [fault.finder, peer], "", _cause(fault, plan)
+            return [fault.finder, peer], "", _cause(outer, plan)
         case constants.UBEP_CORRUPT | constants.UBEP_MISMATCH if fault.phase != constants.UBEP_ROUTING:
-            return [peer], "sent impossible data", f"what rank {peer} sent is corrupt"
-    return [fault.finder, *[peer] * (fault.kind == UNEVEN_BOUNDS)], "", _cause(fault, plan)
+            return [peer], "sent impossible data", f"what rank {outer.peer} sent is corrupt"
+    return [fault.finder, *[peer] * (fault.kind == UNEVEN_BOUNDS)], "", _cause(outer, plan)
 
 
-def failure(fault: Fault, cause: str, ranks: list[int], lead: str = "") -> CommError:
+def failure(fault: Fault, cause: str, ranks: list[int], processes: Processes, lead: str = "") -> CommError:
+    """With the ranks as users number them."""
     call, phase = f"{_OPERATIONS.get(fault.operation)} {fault.call}", _PHASES.get(fault.phase)
-    text = f"{lead}rank {fault.finder} failed in {call}, phase {phase}: {cause}"
-    return CommError(text, ranks=ranks, call=fault.call, phase=phase)
+    text = f"{lead}rank {processes.outer(fault.finder)} failed in {call}, phase {phase}: {cause}"
+    return CommError(text, ranks=map(processes.outer, ranks), call=fault.call, phase=phase)
 
 
 def explain(fault: Fault, plan: Plan, processes: Processes) -> CommError:
     ranks, deed, cause = blame(fault, plan, processes)
-    return failure(fault, cause, ranks, f"{processes.name(ranks)} {deed}, so " * bool(deed))
+    error = failure(fault, cause, ranks, processes, f"{processes.name(ranks)} {deed}, so " * bool(deed))
+    return as_loss(error) if deed and fault.kind in _LOSSES else error
 
 
 def warn_of_wait(wait: Fault, processes: Processes) -> None:

@@ -67,6 +67,10 @@ def buffer_for(group: Group, tokens: int, *shapes: Any) -> Buffer:
     return _grow(key, tokens)
 
 
+def first_of(group: Group) -> Buffer | None:
+    return next((kept[0].buffer for key, kept in _kept.items() if key[0] is group), None)
+
+
 def least_tokens() -> int:
     """The size that UBEP_MAX_TOKENS asks for."""
     text = os.environ.get("UBEP_MAX_TOKENS", "").strip() or "1"

@@ -11,7 +11,7 @@ from ubep._checks import dense
 from ubep._group import Group
 from ubep._library import collective_op
 from ubep._torch_state import is_traced
-from ubep.cann import _combine, _dispatch, _in_torch
+from ubep.cann import _combine, _dispatch, _elastic, _in_torch
 from ubep.cann._arguments import INT32, check_mask, check_quant_mode, rows_and_ids
 from ubep.cann._combine import CombineOptions, Norm
 from ubep.cann._dispatch import DispatchOptions, Outputs
@@ -23,7 +23,15 @@ Ep = tuple[str, int, int, int, Three, Three | None]
 _EP = "str group_ep, int ranks, int rank, SymInt global_bs, int[] experts, int[]? special_experts"
 
 
-def dispatch(x: Tensor, ids: Tensor, ep: Ep, options: DispatchOptions) -> Outputs:
+def dispatch(
+    x: Tensor, ids: Tensor, ep: Ep, options: DispatchOptions, elastic: Tensor | None = None
+) -> Outputs:
+    if elastic is not None:
+        group, sizes, x, ids = _begin("x", x, ids, ep)
+        group, served = _elastic.apply(group, sizes, elastic, x)
+        return _elastic.as_promised(
+            _dispatch.dispatch(group, served, x, ids, options), sizes, served, options
+        )
     if not (is_traced() or (is_grad_enabled() and _any_requires_grad(x, options.scales))):
         return _run_dispatch(x, ids, ep, options)
     waits, modes = (
@@ -44,10 +52,12 @@ def combine(
     info: Tensor,
     options: CombineOptions,
     norm: tuple[Any, Any, Any] | None = None,
+    elastic: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """`info` is the assist info, or v1's expand_idx. It returns one tensor, or with `norm` three."""
-    if not (is_traced() or (is_grad_enabled() and _any_requires_grad(x, _inputs(options, norm)))):
-        return _run_combine(x, ids, ep, info, options, norm)
+    is_recorded = is_traced() or (is_grad_enabled() and _any_requires_grad(x, _inputs(options, norm)))
+    if elastic is not None or not is_recorded:
+        return _run_combine(x, ids, ep, info, options, norm, elastic)
     waits, eps = options.performance_info, None if norm is None else norm[2]
     *outputs, waited = torch.ops.ubep.cann_combine(
         x, ids, info, *_inputs(options, norm), waits is not None, options.comm_quant_mode, eps, *ep
@@ -85,9 +95,11 @@ def _run_dispatch(x: Tensor, ids: Tensor, ep: Ep, options: DispatchOptions) -> O
 
 
 def _run_combine(
-    x: Tensor, ids: Tensor, ep: Ep, info: Tensor, options: CombineOptions, norm: Any
+    x: Tensor, ids: Tensor, ep: Ep, info: Tensor, options: CombineOptions, norm: Any, elastic: Any = None
 ) -> tuple[Tensor, ...]:
     group, sizes, x, ids = _begin("expand_x", x, ids, ep)
+    if elastic is not None:
+        group, sizes = _elastic.apply(group, sizes, elastic, x)
     name = "expand_idx" if sizes.is_v1 or norm else "assist_info_for_combine"
     info = dense(name, info, INT32, ids.device, (ids.numel() if sizes.is_v1 else sizes.assist_words,))
     if norm:

@@ -44,7 +44,7 @@ def npu_moe_distribute_dispatch_v2(
     Returns expand_x, dynamic_scales, assist_info_for_combine, expert_token_nums, ep_recv_counts,
     tp_recv_counts and expand_scales.
     """
-    refuse_given(elastic_info=elastic_info, x_dtype=x_dtype, scales_dtype=scales_dtype)
+    refuse_given(x_dtype=x_dtype, scales_dtype=scales_dtype)
     check_modes(tp_world_size, tp_rank_id, expert_shard_type, comm_alg)
     experts = (moe_expert_num, shared_expert_num, shared_expert_rank_num)
     special = (zero_expert_num, copy_expert_num, const_expert_num)
@@ -53,7 +53,7 @@ def npu_moe_distribute_dispatch_v2(
         check_y_dtype(y_dtype, torch.int8 if check_quant_mode("quant_mode", quant_mode) else x.dtype)
     tensors = (scales, x_active_mask, expert_scales, performance_info)
     options = DispatchOptions(*tensors, tp_world_size, quant_mode, expert_token_nums_type)
-    return dispatch(x, expert_ids, ep, options)
+    return dispatch(x, expert_ids, ep, options, elastic_info)
 
 
 def npu_moe_distribute_combine_v2(
@@ -91,7 +91,6 @@ def npu_moe_distribute_combine_v2(
     const_expert_num: int = 0,
 ) -> Tensor:
     """Send the experts' rows home, and return each token's weighted sum."""
-    refuse_given(elastic_info=elastic_info)
     check_modes(tp_world_size, tp_rank_id, expert_shard_type, comm_alg)
     experts = (moe_expert_num, shared_expert_num, shared_expert_rank_num)
     special = (zero_expert_num, copy_expert_num, const_expert_num)
@@ -99,7 +98,7 @@ def npu_moe_distribute_combine_v2(
     consts = (const_expert_alpha_1, const_expert_alpha_2, const_expert_v)
     more = (shared_expert_x, ori_x, consts, performance_info)
     options = CombineOptions(ep_send_counts, expert_scales, x_active_mask, comm_quant_mode, *more)
-    return combine(expand_x, expert_ids, ep, assist_info_for_combine, options)[0]
+    return combine(expand_x, expert_ids, ep, assist_info_for_combine, options, None, elastic_info)[0]
 
 
 def npu_moe_distribute_dispatch(
@@ -215,7 +214,6 @@ def npu_moe_distribute_combine_add_rms_norm(
     const_expert_num: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Combine, add the residual and normalise. `expand_idx` is v2's assist info. Returns y, rstd and x."""
-    refuse_given(elastic_info=elastic_info)
     refuse_reserved(activation_scale, weight_scale, group_list, group_list_type, out_dtype)
     check_modes(tp_world_size, tp_rank_id, expert_shard_type, comm_alg)
     experts = (moe_expert_num, shared_expert_num, shared_expert_rank_num)
@@ -225,5 +223,7 @@ def npu_moe_distribute_combine_add_rms_norm(
     options = CombineOptions(
         ep_send_counts, expert_scales, x_active_mask, comm_quant_mode, shared_expert_x, ori_x, consts
     )
-    y, rstd, x = combine(expand_x, expert_ids, ep, expand_idx, options, (residual_x, gamma, norm_eps))
+    y, rstd, x = combine(
+        expand_x, expert_ids, ep, expand_idx, options, (residual_x, gamma, norm_eps), elastic_info
+    )
     return y, rstd, x

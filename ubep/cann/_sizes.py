@@ -90,6 +90,10 @@ def check_sizes(
     )
 
 
+def with_rows(sizes: Sizes, rows: int) -> Sizes:
+    return sizes._replace(rows=rows, assist_words=max(sizes.assist_words, _ASSIST_WORDS_PER_ROW * rows))
+
+
 def _check_shared(is_v1: bool, ranks: int, count: int, shared_ranks: int) -> tuple[int, int]:
     shared_ranks = whole_number("shared_expert_rank_num", shared_ranks, 0, ranks - 1)
     if shared_ranks == 0:

@@ -18,8 +18,8 @@ Hook = Callable[[], None]
 
 
 class _Lane:
-    def __init__(self, ep: Buffer, labels: Tensor) -> None:
-        self.ep, self.awaits_combine = ep, False
+    def __init__(self, ep: Buffer, labels: Tensor, dtype: torch.dtype) -> None:
+        self.ep, self.dtype, self.awaits_combine = ep, dtype, False
         self.labels = functools.cache(lambda tokens: labels[:tokens])
         self._pending: Callable[[], Any] | None = None
 
@@ -44,6 +44,9 @@ class LowLatencyHandle(tuple[Any, ...]):
     lane: _Lane
     routing: Handle
     lent: Tensor | None = None
+    # Under `enable_shrink`: its dispatch's, from which the routing is made again after a loss.
+    ids: Tensor
+    excluded: set[int]
 
     def __iter__(self) -> Iterator[Any]:
         labels, counts, max_tokens, *sizes = super().__iter__()
@@ -61,6 +64,8 @@ class LowLatencyHandle(tuple[Any, ...]):
 
 
 class LowLatency:
+    _uses: tuple[Use, ...] = (Use.FIRST_LANE, Use.SECOND_LANE)
+
     def __init__(self, windows: Windows) -> None:
         self._windows = windows
         self._lanes: dict[Buffer, _Lane] = {}
@@ -107,6 +112,24 @@ class LowLatency:
         handle.lane, handle.routing = lane, got.handle
         return got.x if quant is None else (got.x, got.scales), counts, handle, hook
 
+    def combine(
+        self, x: Tensor, weights: Tensor, handle: LowLatencyHandle, out: Tensor | None, split: bool
+    ) -> tuple[Tensor, Hook | None]:
+        lane, target, hook = handle.lane, out, None
+        if torch.is_grad_enabled():
+            x, weights, target = no_gradient(x), no_gradient(weights), no_gradient(out)
+        lane.settle()
+        if split:
+            call = lane.ep.start_combine(x, handle.routing, weights, out=target)
+            target, hook = call._result, lane.defer(call.finish)
+        else:
+            target = lane.ep.combine(x, handle.routing, weights, out=target)
+        lane.awaits_combine, handle.lent = False, None
+        return target if out is None else out, hook
+
+    def expert_output(self, handle: LowLatencyHandle) -> Tensor:
+        return handle.lane.ep.expert_output(handle.routing)
+
     def _make_pair(self, x: Any, ids: Any, max_tokens: int, num_experts: int) -> tuple[_Lane, _Lane]:
         """Both at once, since the second may first be needed inside a graph capture."""
         rows, group = _arguments.plain_rows(x), self._windows.group
@@ -116,32 +139,18 @@ class LowLatency:
         for lane in self._lanes.values():
             lane.settle()
         pair = []
-        for use in (Use.FIRST_LANE, Use.SECOND_LANE):
+        for use in self._uses:
             ep, size = self._windows.get(use, shapes, max_tokens)
             if ep not in self._lanes:
                 # Each row's source, for the handle. It travels as the weights, which are copied bit for bit.
                 labels = torch.arange(size, dtype=torch.int32, device=shapes.device) + group.rank * MAX_TOKENS
-                self._lanes[ep] = _Lane(ep, labels[:, None].repeat(1, top_k).view(torch.float32))
+                self._lanes[ep] = _Lane(
+                    ep, labels[:, None].repeat(1, top_k).view(torch.float32), shapes.dtype
+                )
             pair.append(self._lanes[ep])
-        return pair[0], pair[1]
+        return pair[0], pair[-1]
 
 
 def _tally(stats: Tensor | None, counts: Tensor) -> None:
     if stats is not None:
         stats.add_(counts)
-
-
-def combine(
-    x: Tensor, weights: Tensor, handle: LowLatencyHandle, out: Tensor | None, split: bool
-) -> tuple[Tensor, Hook | None]:
-    lane, target, hook = handle.lane, out, None
-    if torch.is_grad_enabled():
-        x, weights, target = no_gradient(x), no_gradient(weights), no_gradient(out)
-    lane.settle()
-    if split:
-        call = lane.ep.start_combine(x, handle.routing, weights, out=target)
-        target, hook = call._result, lane.defer(call.finish)
-    else:
-        target = lane.ep.combine(x, handle.routing, weights, out=target)
-    lane.awaits_combine, handle.lent = False, None
-    return target if out is None else out, hook

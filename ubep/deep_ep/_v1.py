@@ -7,11 +7,12 @@ from torch import Tensor
 
 from ubep._checks import dense, whole_number
 from ubep._settings import MAX_TOP_K
-from ubep.deep_ep import _arguments, _counts, _low_latency
+from ubep.deep_ep import _arguments, _counts
 from ubep.deep_ep._arguments import Payload, handle_of, refuse, round_up
 from ubep.deep_ep._events import Event, EventOverlap, event_if, wait_for
 from ubep.deep_ep._low_latency import Hook, LowLatency, LowLatencyHandle
 from ubep.deep_ep._route import Form, Route, first_rows
+from ubep.deep_ep._shrink import Shrinking
 from ubep.deep_ep._v1_base import Base, Config
 from ubep.deep_ep._windows import Shapes, Use
 
@@ -45,10 +46,9 @@ class Buffer(Base):
         *,
         use_fabric: bool = False,
     ) -> None:
-        refuse(enable_shrink=enable_shrink)
         super().__init__(group, comm, num_nvl_bytes, num_rdma_bytes, low_latency_mode)
         self.explicitly_destroy, self.enable_shrink = explicitly_destroy, enable_shrink
-        self._low_latency = LowLatency(self._windows)
+        self._low_latency = (Shrinking if enable_shrink else LowLatency)(self._windows)
 
     def dispatch(
         self,
@@ -180,13 +180,29 @@ class Buffer(Base):
                     "zero_copy=True sends get_next_low_latency_combine_buffer(handle); fill it first"
                 )
             x = handle.lent
-        out, hook = _low_latency.combine(x, topk_weights, handle, out, return_recv_hook)
+        out, hook = self._low_latency.combine(x, topk_weights, handle, out, return_recv_hook)
         return out, event_if(async_finish), hook
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        """The next low-latency call leaves a masked rank out. All the other ranks must mask it too."""
+        self._masks().update_mask(rank_to_mask, mask)
+
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        """1 for each masked rank."""
+        self._masks().query_mask(mask_status)
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        self._masks().clean_mask()
+
+    def _masks(self) -> Shrinking:
+        if not isinstance(self._low_latency, Shrinking):
+            raise ValueError("the mask calls need a buffer with enable_shrink=True; make it so")
+        return self._low_latency
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
         """For the experts to write into. It is valid until the handle's next combine."""
         if handle_of(LowLatencyHandle, handle, "low_latency_dispatch").lent is None:
-            handle.lent = handle.lane.ep.expert_output(handle.routing)
+            handle.lent = self._low_latency.expert_output(handle)
         assert handle.lent is not None
         return handle.lent
 

@@ -1,7 +1,7 @@
 """What DeepEP's `Buffer` and sgl-kernel-npu's have in common."""
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -109,12 +109,6 @@ class Base:
     def destroy(self) -> None:
         """Free the windows. Collective."""
         self._windows.close()
-
-    def _refuse_masks(self, *_: Any, **__: Any) -> NoReturn:
-        _arguments.unsupported("the mask calls, which need enable_shrink", "turn fault tolerance off")
-
-    low_latency_update_mask_buffer = low_latency_query_mask_buffer = _refuse_masks
-    low_latency_clean_mask_buffer = _refuse_masks
 
     _event = staticmethod(event_if)
 

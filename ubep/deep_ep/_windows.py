@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from ubep._buffer import Buffer
-from ubep._environment import AUTO, variables
+from ubep._environment import AUTO, TEN_MINUTES, variables
 from ubep._group import Group, init
 from ubep._log import logger
 from ubep._settings import MAX_TOKENS, accelerator
+
+_MASKED_AFTER = 100.0  # seconds of silence, as in DeepEP
 
 
 class Use(enum.Enum):
@@ -23,6 +25,7 @@ class Use(enum.Enum):
     DECODE = enum.auto()  # packed; this and the lanes are the low-latency mode, which graphs capture
     FIRST_LANE = enum.auto()
     SECOND_LANE = enum.auto()
+    SHRINKING = enum.auto()
 
 
 class Shapes(NamedTuple):
@@ -48,7 +51,7 @@ class Windows:
             [rank for rank, its in enumerate(hosts) if its == host] for host in dict.fromkeys(hosts)
         ]
         self._kept: dict[tuple[Use, Shapes], list[Window]] = {}
-        self._is_closed = False
+        self._is_closed = self.is_shrunk = False
 
     def get(self, use: Use, shapes: Shapes, tokens: int, own_tokens: int = 0) -> Window:
         """One for at least `tokens`, which all ranks pass alike. A new one also holds each `own_tokens`."""
@@ -70,8 +73,15 @@ class Windows:
         capacity = None if use in (Use.PACKED, Use.DECODE, Use.COUNTS) else 1
         is_fixed = use in (Use.DECODE, Use.FIRST_LANE, Use.SECOND_LANE) and "route" not in variables()
         route = "fixed" if is_fixed else AUTO
+        timeout = _MASKED_AFTER if use is Use.SHRINKING and "timeout" not in variables() else TEN_MINUTES
         ep = Buffer(
-            self.group, max_tokens=size, capacity=capacity, route=route, name=use.name, **shapes._asdict()
+            self.group,
+            max_tokens=size,
+            capacity=capacity,
+            route=route,
+            timeout=timeout,
+            name=use.name,
+            **shapes._asdict(),
         )
         ep.on_failure(
             lambda text: logger().error("ubep's results are invalid from here on: %s", text),
@@ -89,6 +99,10 @@ class Windows:
     def _check_growth(self, device: torch.device, tokens: int) -> None:
         if self._is_closed:
             raise ValueError("this deep_ep buffer is destroyed; make a new one")
+        if self.is_shrunk:
+            raise RuntimeError(
+                "no window can be made once a rank is masked; run every shape once with all ranks"
+            )
         if tokens > MAX_TOKENS:
             raise ValueError(f"a call for {tokens} tokens a rank is over the limit of {MAX_TOKENS}; split it")
         _, is_capturing = accelerator(variables().get("backend", "auto"), device) or (None, bool)

@@ -9,6 +9,7 @@ import torch
 
 from ubep.scheduler._devices import Profile
 from ubep.scheduler._mapper import map_destinations
+from ubep.scheduler._placement import most_choice_words
 from ubep.scheduler._roles import Load, Roles, split_roles
 from ubep.scheduler._topology import Topology, num_ranks
 
@@ -23,6 +24,8 @@ class Shapes:
     max_tokens: int
     dtype: torch.dtype
     first_expert: tuple[int, ...] | None = None  # None gives every rank as many experts
+    # With a table, `num_experts` counts its slots, and this the model's experts.
+    num_ids: int | None = None
 
     def placement(self, ranks: int) -> tuple[int, ...]:
         """Each rank's first expert, and then the number of experts."""
@@ -69,6 +72,7 @@ class Plan:
     lent_rows: int
     header_parts: int
     band_tokens: int
+    choice_words: int
     num_workers: int
     roles: Roles
     num_reducers: int
@@ -82,6 +86,10 @@ class Plan:
     @property
     def num_ranks(self) -> int:
         return len(self.rank_of_key)
+
+    @property
+    def num_ids(self) -> int:
+        return self.shapes.num_ids or self.shapes.num_experts
 
     @property
     def num_local_experts(self) -> int:
@@ -127,6 +135,9 @@ def make_plan(rank: int, topology: Topology, shapes: Shapes, profile: Profile, c
         lent_rows=min(most_rows, choices.lendable_bytes // row_bytes) if size > 1 else 0,
         header_parts=parts,
         band_tokens=band_tokens,
+        choice_words=0
+        if choices.bands
+        else most_choice_words(shapes.num_ids or shapes.num_experts, shapes.num_ids and shapes.num_experts),
         num_workers=workers,
         roles=roles,
         num_reducers=math.ceil(workers * profile.reducing) if overlaps else workers,

@@ -8,7 +8,9 @@ from ubep.scheduler._topology import Topology, fabrics, num_ranks
 
 def home_ranks(experts: int, ranks: int) -> Ints:
     """Each expert's rank, in order and evenly. With fewer experts than ranks, the idle ranks lie between."""
-    return np.arange(experts) * ranks // experts
+    if experts < ranks:
+        return np.arange(experts) * ranks // experts
+    return np.arange(ranks).repeat(experts // ranks + (np.arange(ranks) < experts % ranks))
 
 
 def distinct(places: Ints) -> Ints:

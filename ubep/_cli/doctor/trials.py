@@ -105,7 +105,7 @@ def _in_a_child(trial: Callable[[Diagnosis], None], own: Diagnosis) -> None:
 def _try_buffer(group: Group, backend: Backend, device: torch.device) -> tuple[str | None, str | None]:
     """Return the problem and the warning. `auto` makes round trips and compares them with the reference."""
     shapes = dataclasses.asdict(_known_answer.small_shapes(group.size))
-    del shapes["first_expert"]
+    del shapes["first_expert"], shapes["num_ids"]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:

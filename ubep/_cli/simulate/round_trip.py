@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ubep._cli.batch import same_bits
@@ -13,12 +14,15 @@ from ubep._cli.simulate.constants import VALUES
 from ubep._cli.simulate.pod import Launch, Pod
 from ubep._cli.simulate.workload import Workload
 from ubep._errors import CommError
+from ubep.backends._abi import constants
 from ubep.backends._call import COMBINE, DISPATCH, FINISH, NO_EXTRAS, START, WHOLE, Call, Options
 from ubep.backends._formats import row_format, supplied_format
 from ubep.backends._layouts import LAYOUTS, Layout
 from ubep.backends._outputs import Outputs
 from ubep.backends._registry import BACKENDS
 from ubep.backends.native._library import load
+from ubep.backends.native._packing import copying
+from ubep.scheduler._placement import choices
 from ubep.scheduler._plan import Choices, Plan, make_plan
 from ubep.scheduler._roles import Roles
 
@@ -41,6 +45,7 @@ class Variant:
     cores: int = NUM_CORES
     roles: Roles | None = None  # None takes the scheduler's
     scaled: Mapping[str, float] = field(default_factory=dict)  # factors for some constants
+    has_table: bool = False  # the default placement, but through the choice of a replica
 
     @property
     def constants(self) -> dict[str, float]:
@@ -55,12 +60,12 @@ class RoundTrip(NamedTuple):
 
 def make_plans(workload: Workload, variant: Variant) -> list[Plan]:
     is_fenced = variant.protocol == FENCED
-    choices = Choices(
+    chosen = Choices(
         "dc" if is_fenced else variant.protocol, variant.mapper, variant.cores, _TIMEOUT, variant.roles
     )
     profile = _FENCED_PROFILE if is_fenced else _BACKEND.profile
     plans = [
-        make_plan(rank, workload.topology, workload.case.shapes, profile, choices)
+        make_plan(rank, workload.topology, workload.case.shapes, profile, chosen)
         for rank in range(workload.case.ranks)
     ]
     return [dataclasses.replace(plan, atomic_blocks=False) for plan in plans] if is_fenced else plans
@@ -131,6 +136,12 @@ class _Rank:
         return same_bits(self.call.out, self._oracle.sums(self._rank, with_gain=True))
 
 
+def _placing(plan: Plan) -> Call:
+    experts = np.arange(plan.num_ids)
+    table = choices(experts, plan.num_ids, plan.rank, experts // plan.num_local_experts)
+    return copying(constants.UBEP_PLACE, torch.from_numpy(table).int())
+
+
 def time_round_trip(
     workload: Workload,
     variant: Variant,
@@ -159,6 +170,8 @@ def time_round_trip(
     ranks = [_Rank(workload, plan) for plan in plans]
     pod = Pod(plans, workload.topology, variant.constants, fenced=variant.protocol == FENCED)
     with contextlib.closing(pod):
+        if variant.has_table:
+            pod.launch([_placing(plan) for plan in plans], None, lambda _: None)
         dispatch = launches(half(0, workload.dispatch_bytes))
         for index, rank in enumerate(ranks):
             check(rank.has_right_rows(), "dispatch", index)

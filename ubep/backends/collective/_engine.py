@@ -23,7 +23,7 @@ from ubep.backends.collective import _combine, _dispatch
 from ubep.backends.collective._handle import Handle, Origins, handle_words
 from ubep.backends.networked import headers, sums
 from ubep.backends.networked.engine import Crossing, NetworkedEngine, Shape
-from ubep.backends.networked.memory import Fields, as_bytes, masked_ids, quantize
+from ubep.backends.networked.memory import Fields, as_bytes, quantize
 from ubep.scheduler._fast import Ints
 from ubep.scheduler._plan import Plan
 from ubep.scheduler._steps import Step
@@ -45,7 +45,11 @@ class CollectiveEngine(NetworkedEngine):
         self._rank_of = np.repeat(
             np.arange(group.size + 1), np.diff([*plan.first_expert, shapes.num_experts + 1])
         )
+        self._rows = np.zeros(plan.num_local_experts, np.int64)
         engines.add(self)
+
+    def _read_stats(self) -> tuple[Ints, Ints]:
+        return self._rows.copy(), self._peers.waits()
 
     def _begin(self, call: Call) -> Crossing:
         crossing = (self._dispatch if call.operation == DISPATCH else self._combine)(call)
@@ -57,8 +61,8 @@ class CollectiveEngine(NetworkedEngine):
         plan, host, options, top_k = self.plan, self._host, call.options, self.plan.shapes.top_k
         experts, size = plan.shapes.num_experts, plan.num_ranks
         handle = Handle.read(host, call, top_k) if options.replays else None
-        ids = handle.ids if handle else host.read(masked_ids(call))
-        mistake, shared_ids = headers.bad_id(ids, call, experts), ids.clip(-1, experts).astype(np.int16)
+        ids, mistake = (handle.ids, headers.Mistake()) if handle else self._read_ids(call)
+        shared_ids = ids.clip(-1, experts).astype(np.int16)
         goes = np.zeros((size + 1, len(ids)), bool)
         goes[self._rank_of[shared_ids.T], np.arange(len(ids))] = True
         fields = Fields(call.format, top_k * options.weighted)
@@ -79,6 +83,8 @@ class CollectiveEngine(NetworkedEngine):
         slots = np.bincount(every.ravel() + 1, minlength=experts + 2)[1:-1]
         self._check(headers.find_overflow(self._here(), told, slots, plan))
 
+        if handle is None:
+            self._rows += slots[plan.first_expert[plan.rank] : plan.first_expert[plan.rank + 1]]
         is_here = self._rank_of[every] == plan.rank
         comes = is_here.any(1)
         ranks, bands = np.divmod(
@@ -168,4 +174,4 @@ class CollectiveEngine(NetworkedEngine):
 
     def _close(self) -> None:
         super()._close()
-        self._peers.await_release()
+        self._await_release()

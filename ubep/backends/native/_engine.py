@@ -11,7 +11,8 @@ from torch import Tensor
 from ubep._bootstrap.processes import Processes
 from ubep._errors import CommError
 from ubep._group import Group
-from ubep.backends._abi import ffi
+from ubep._torch_state import neutral
+from ubep.backends._abi import constants, ffi
 from ubep.backends._call import Call
 from ubep.backends._engine import Engine, engines
 from ubep.backends._faults import Fault, explain, warn_of_wait
@@ -19,7 +20,8 @@ from ubep.backends._registry import Backend
 from ubep.backends._runtimes import selected
 from ubep.backends.native._lending import Lender
 from ubep.backends.native._library import Device, check, load
-from ubep.backends.native._packing import native_plan, pack_call
+from ubep.backends.native._packing import copying, native_plan, pack_call
+from ubep.scheduler._fast import Ints
 from ubep.scheduler._plan import Plan
 from ubep.scheduler._split import Split
 
@@ -133,6 +135,26 @@ class NativeEngine(Engine):
             self._raise_any_fault()
             check(self._library, status)
 
+    def _place(self, table: Ints) -> None:
+        with neutral():
+            self._copy(constants.UBEP_PLACE, torch.from_numpy(table).to(self.device, torch.int32))
+
+    def _read_stats(self) -> tuple[Ints, Ints]:
+        plan = self.plan
+        slots = plan.shapes.most_local_experts(plan.num_ranks)
+        with neutral():
+            self._copy(
+                constants.UBEP_REPORT, stats := self.outputs.empty[torch.int64](slots + plan.num_ranks)
+            )
+            counted = stats.cpu().numpy()
+        return counted[: plan.num_local_experts], counted[slots:]
+
+    def _copy(self, operation: int, tensor: Tensor) -> None:
+        self._synchronize()  # which a capture refuses
+        status = self._launch(self._buffer, pack_call(copying(operation, tensor)), 0)
+        self._synchronize()
+        check(self._library, status)
+
     def read_word(self, words: Tensor, index: int) -> int | None:
         return int(ffi.cast("int32_t*", words.data_ptr())[index])
 
@@ -154,7 +176,9 @@ class NativeEngine(Engine):
 
     def find_fault(self) -> Fault | None:
         fault = (
-            ffi.NULL if isinstance(self._refusal, ValueError) else self._library.ubep_find_fault(self._buffer)
+            ffi.NULL
+            if self._is_abandoned or isinstance(self._refusal, ValueError)
+            else self._library.ubep_find_fault(self._buffer)
         )
         return None if fault == ffi.NULL else Fault.read(fault, self.plan.num_ranks)
 

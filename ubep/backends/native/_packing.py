@@ -4,11 +4,14 @@ import struct
 from collections.abc import Callable
 from typing import Any, get_args
 
+import torch
 from torch import Tensor
 
 from ubep import _log
 from ubep.backends._abi import DTYPES, constants, ffi
-from ubep.backends._call import NO_EXTRAS, NO_OPTIONS, Call, Extras, Options
+from ubep.backends._call import NO_EXTRAS, NO_OPTIONS, UNSET, Call, Extras, Options
+from ubep.backends._formats import row_format
+from ubep.backends._layouts import bare_layout
 from ubep.scheduler._plan import Plan
 
 _DERIVED = {
@@ -57,12 +60,20 @@ def _compile_packer() -> Callable[[Call], bytes]:
 pack_call = _compile_packer()
 
 
+def copying(operation: int, tensor: Tensor) -> Call:
+    """UBEP_PLACE of that tensor, or UBEP_REPORT into it."""
+    x, out = (tensor, UNSET) if operation == constants.UBEP_PLACE else (UNSET, tensor)
+    form = row_format(1, torch.float32), bare_layout(0, 0), NO_OPTIONS, NO_EXTRAS
+    return Call(operation, tensor.nbytes // 4, x, *form, out=out)
+
+
 def native_plan(plan: Plan) -> Any:
     """The struct's fields are those of the plan, its shapes and its roles that have their names."""
     ends = plan.segment_ends
     values = vars(plan) | vars(plan.shapes) | plan.roles._asdict()
     values |= {
         "num_ranks": plan.num_ranks,
+        "num_ids": plan.num_ids,
         "max_local_experts": plan.shapes.most_local_experts(plan.num_ranks),
         "dtype": DTYPES[plan.shapes.dtype],
         "protocol": getattr(constants, f"UBEP_{plan.protocol.upper()}"),

@@ -150,7 +150,9 @@ class StreamedEngine(NativeEngine):
         has_fault = buffer is not None and self._library.ubep_find_fault(buffer) != ffi.NULL
         failed = has_fault or isinstance(self._refusal, CommError)
         super()._close()
-        if problem := self._teardown.run(in_trouble=failed or sys.exc_info()[0] is not None):
+        if self._is_abandoned:
+            self._teardown.abandon()
+        elif problem := self._teardown.run(in_trouble=failed or sys.exc_info()[0] is not None):
             warnings.warn(
                 f"rank {self.plan.rank} keeps a window of {self.window_bytes >> 20} MiB until it exits, "
                 f"since a kernel may still write it ({problem}); close a buffer on all ranks together",

@@ -82,6 +82,14 @@ class Teardown:
             self._library.ubep_destroy(self.waits.buffer)
         return problem
 
+    def abandon(self) -> None:
+        """With no barrier. The window stays, since a lost rank may yet write it."""
+        _pending.remove(self)
+        try:
+            _attempt(lambda: self._stop(True, SHORT_PATIENCE)) or _attempt(self._disconnect)
+        finally:
+            _watchdog.forget(self)
+
     def _disconnect(self) -> None:
         if self.waits.buffer is not None:
             check(self._library, self._library.ubep_disconnect(self.waits.buffer))

@@ -76,19 +76,23 @@ class Waits:
         while len(unseen) < len(processes.hosts) - 1 and not processes.gone() and time.monotonic() < end:
             time.sleep(waiting.SLICE)
         if gone := processes.gone()[:1]:
-            cause = f"rank {gone[0]} has exited, and a kernel that writes its window ends in an exception"
+            cause = f"rank {processes.outer(gone[0])} has exited, "
+            cause += "and a kernel that writes its window ends in an exception"
             _runtimes.lost_peers[self._device] = processes.name(gone)
         elif unseen:
             cause = f"the exit of a peer can cause that, and this rank cannot see {processes.name(unseen)}"
         else:
             cause = "no peer has exited"
         self.device_error = CommError(
-            f"{self._lead(gone)}rank {self._rank}'s device failed: {cause}. After an exception, a device "
-            f"refuses work until the process restarts. The runtime said: {said}",
-            ranks=gone,
+            f"{self._lead(gone)}rank {self._own_name()}'s device failed: {cause}. After an exception, a "
+            f"device refuses work until the process restarts. The runtime said: {said}",
+            ranks=map(self._processes.outer, gone),
             phase="device",
         )
         return self.device_error
+
+    def _own_name(self) -> int:
+        return self._processes.outer(self._rank)
 
     def _lead(self, gone: list[int]) -> str:
         return f"{self._processes.name(gone)} is gone, and " * bool(gone)
@@ -109,11 +113,11 @@ class Waits:
             if gone or self._library.ubep_find_fault(self.buffer) != ffi.NULL:
                 failed_at = min(failed_at, waited)
             if waited > min(patience, failed_at + TIME_AFTER_FAILURE):
-                cause = f"rank {gone[0]} has exited, so " if gone else ""
+                cause = f"rank {self._processes.outer(gone[0])} has exited, so " if gone else ""
                 raise BusyError(
-                    f"{self._lead(gone)}rank {self._rank}'s device is still busy after {waited:.0f} s: "
+                    f"{self._lead(gone)}rank {self._own_name()}'s device is still busy after {waited:.0f} s: "
                     f"{cause}other work on it, such as a collective, may be stuck",
-                    ranks=gone,
+                    ranks=map(self._processes.outer, gone),
                     phase="device",
                 )
 

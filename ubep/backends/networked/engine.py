@@ -29,10 +29,12 @@ from ubep.backends._call import FINISH, START, Call
 from ubep.backends._engine import CLOSED, Engine
 from ubep.backends._faults import Fault, blame, explain, failure, warn_of_wait
 from ubep.backends._registry import Backend
+from ubep.backends._runtimes import refuse_in_capture
 from ubep.backends.networked import headers
-from ubep.backends.networked.memory import Host
+from ubep.backends.networked.memory import Host, Words, masked_ids
 from ubep.backends.networked.sentry import Sentry
 from ubep.scheduler._fast import Ints
+from ubep.scheduler._placement import choose
 from ubep.scheduler._plan import Plan
 
 _FAULT_KINDS: dict[int, int] = {Kind.WAITED: constants.UBEP_TIMEOUT, Kind.GONE: constants.UBEP_PEER_GONE}
@@ -83,6 +85,7 @@ class NetworkedEngine(Engine):
         self._leave.atexit = False
         self._network: Any = peers.connect(group, device)
         self._host, self._streams = Host(device), stream_module(device)
+        self._choices: Ints | None = None
         self._finished: Any = None  # the event behind the last call
         self._pending: tuple[Crossing, Callable[[], Tensor | None]] | None = (
             None  # a started call, and its wait
@@ -91,7 +94,10 @@ class NetworkedEngine(Engine):
         self._report: Callable[[str], None] = lambda _: None
         self._sentry: Sentry | None = None
         if self._streams:
-            self._sentry = isolated(Sentry)(device, plan.last_call, shape.signatures)
+            self._sentry = sentry = isolated(Sentry)(device, plan.last_call, shape.signatures)
+            self._host.suspect = sentry.suspect
+            if shape.signatures:
+                peers.last_replayed = lambda: sentry.last_begun
             self._side_stream, own = self._streams.Stream(device), weakref.ref(self)
             _watchdog.add(self._key, lambda: (engine := own()) is None or engine._look())
 
@@ -100,7 +106,9 @@ class NetworkedEngine(Engine):
 
     def _find_fault(self) -> Fault | None:
         """One that has not come as an exception. Any thread may ask."""
-        return None
+        if self._sentry is None or not self._sentry.has_stale_handle:
+            return None
+        return self._here()._replace(kind=constants.UBEP_CORRUPT, phase=constants.UBEP_ROUTING)
 
     def _stop_waiting(self) -> None:
         """End the waits that the peers' own watch does not reach."""
@@ -130,7 +138,7 @@ class NetworkedEngine(Engine):
                 stream.wait_event(self._finished)
             if part != FINISH:
                 peers.operation, peers.phase = call.operation, constants.UBEP_ROUTING
-                peers.call += not (streams and self.can_be_captured)  # which only the device can count
+                peers.call = max(peers.call, peers.last_replayed()) + bool(stream or not streams)
                 crossing = self._begin(call)
                 cross = functools.partial(self._cross, crossing)
                 self._pending = (
@@ -168,14 +176,16 @@ class NetworkedEngine(Engine):
             return functools.partial(waiting.wait, waiting.start(isolated(cross)))
         side, device = self._side_stream, self.device
         side.wait_stream(streams.current_stream(device))
-        for tensor in tensors:
+        # A graph keeps its streams in order, and would never get such memory back.
+        is_captured = streams.is_current_stream_capturing()
+        for tensor in () if is_captured else tensors:
             tensor.record_stream(side)
         with streams.stream(side):
             is_spoilt = cross()
 
         def wait() -> Tensor | None:
             (stream := streams.current_stream(device)).wait_stream(side)
-            for tensor in tensors if is_spoilt is None else (*tensors, is_spoilt):
+            for tensor in () if is_captured or is_spoilt is None else (*tensors, is_spoilt):
                 tensor.record_stream(stream)
             return is_spoilt
 
@@ -191,13 +201,24 @@ class NetworkedEngine(Engine):
         """Every rank's header and body, if all are in the same call and none has made a mistake."""
         words = np.zeros(self._header_words, np.int64)
         words[: headers.WORDS], words[headers.WORDS : headers.WORDS + len(more)] = header, more
-        waits = None if call.extras.waits is None else np.zeros(self.plan.num_ranks, np.int64)
+        before = None if call.extras.waits is None else self._peers.waits()
         with self._waiting(constants.UBEP_HEADERS):
-            told, received = self._peers.swap(words, bodies, waits)
-        if waits is not None and call.extras.waits is not None:
-            call.extras.waits.add_(self._host.upload(waits))
+            told, received = self._peers.swap(words, bodies)
+        if before is not None and call.extras.waits is not None:
+            call.extras.waits.add_(self._host.upload(self._peers.waits() - before))
         self._check(headers.find_disagreement(self._here(), told))
         return told, received
+
+    def _place(self, table: Ints) -> None:
+        self._choices = table
+
+    def _read_ids(self, call: Call) -> tuple[Words, headers.Mistake]:
+        """Each slot's replica, by the one read of a dispatch."""
+        ids, num_ids = self._host.read(masked_ids(call)), self.plan.num_ids
+        mistake = headers.bad_id(ids, call, num_ids)
+        return ids if self._choices is None else choose(
+            self._choices, num_ids, ids, self._peers.call
+        ), mistake
 
     def _here(self) -> Fault:
         peers, rank = self._peers, self.plan.rank
@@ -254,13 +275,14 @@ class NetworkedEngine(Engine):
     def _explain(self, cause: Cause) -> CommError:
         if cause.kind in _FAULT_KINDS and cause.ranks:
             return explain(_as_fault(cause), self.plan, self._peers.processes)
-        return failure(_as_fault(cause), cause.text, list(cause.ranks))
+        return failure(_as_fault(cause), cause.text, list(cause.ranks), self._peers.processes)
 
     def _is_stalled(self) -> bool:
         """On streams. Any thread may ask."""
         sentry, peers = self._sentry, self._peers
         assert sentry is not None
-        peers.call = max(peers.call, sentry.last_begun)
+        if (replayed := peers.last_replayed()) > peers.call:
+            peers.call = replayed
         if peers.has_heard_of_failure():
             self._stop_waiting()
         try:
@@ -283,6 +305,9 @@ class NetworkedEngine(Engine):
         return self._refusal is not None
 
     def _synchronize(self) -> None:
+        if self._streams:
+            refuse_in_capture(self._streams, "synchronize()")
+
         def watch(waited: float) -> None:
             if self.closing.is_set():
                 raise ValueError(CLOSED)
@@ -291,7 +316,7 @@ class NetworkedEngine(Engine):
             # An exchange's own deadline comes first.
             if waited > 2 * self.plan.timeout + 10 * ROLL_CALL:
                 cause = "its stream did not finish in time; look for other work that holds it up"
-                raise self._failed(failure(self._here(), cause, [self.plan.rank]))
+                raise self._failed(failure(self._here(), cause, [self.plan.rank], self._peers.processes))
 
         if self._finished is not None:
             waiting.poll(self._finished.query, watch)
@@ -302,6 +327,8 @@ class NetworkedEngine(Engine):
                 self._refuse()
 
     def _close(self) -> None:
+        if self._streams and self._network is not None and not self.in_call:
+            refuse_in_capture(self._streams, "close()")
         if not self.in_call and (self._refusal is None or not self._streams):
             # The peers need this rank's part of its last call, and leaving tells them that it is done.
             with contextlib.suppress(RuntimeError):
@@ -312,6 +339,10 @@ class NetworkedEngine(Engine):
         super()._close()
         self._leave()
         self._network = self._pending = None
+
+    def _await_release(self) -> None:
+        if not self._is_abandoned:
+            self._peers.await_release()
 
 
 def _leave(key: object, peers: Peers) -> None:

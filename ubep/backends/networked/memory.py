@@ -1,6 +1,7 @@
 """Rows as bytes, and words on their way between the host and a device."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -60,6 +61,7 @@ class Host:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._is_apart = device, stream_module(device) is not None
+        self.suspect: Callable[[Tensor], None] = lambda _: None
 
     def read(self, tensor: Tensor) -> NDArray[Any]:
         return (tensor.to("cpu", copy=True) if self._is_apart else tensor).numpy()
@@ -83,7 +85,10 @@ class Host:
         kept = (
             vars(handle.untyped_storage()).get(f"ubep {handle.storage_offset()}") if self._is_apart else None
         )
-        return self.read(handle)[first:] if kept is None else kept
+        if kept is None:
+            return self.read(handle)[first:]
+        self.suspect((handle[first : first + len(kept)] != self.upload(kept)).any())
+        return cast(Words, kept)
 
 
 def as_words(number: int) -> list[int]:

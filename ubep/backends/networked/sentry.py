@@ -27,9 +27,12 @@ class Sentry:
         self._alarm_seen, self._differences = (
             each.to(device, copy=True) for each in (self._alarm, self._reported)
         )
+        self._is_stale, self._stale_seen = self.number.new_zeros(1), on_host(1)
         # What the caller receives for `compare`. It outlives any stream's use of it.
         self.told = self.number.new_zeros(compared, SIGNATURE_WORDS)
-        self._views = [each.numpy() for each in (self._begun, self._ended, self._alarm, self._reported)]
+        self._views = [
+            each.numpy() for each in (self._begun, self._ended, self._alarm, self._reported, self._stale_seen)
+        ]
         self._seen = last_call, time.monotonic()
 
     def begin(self) -> None:
@@ -42,10 +45,14 @@ class Sentry:
         torch.where((told != own).any(1)[:, None, None], both, self._differences, out=self._differences)
         self._reported.copy_(self._differences, non_blocking=True)
 
+    def suspect(self, is_stale: Tensor) -> None:
+        """A bool on the device: whether the host has worked from an outdated copy of a handle."""
+        self._stale_seen.copy_(self._is_stale.logical_or_(is_stale), non_blocking=True)
+
     def end(self) -> Tensor:
         """A bool on the device: whether the rows that came are not to be trusted."""
         self._ended.copy_(self.number, non_blocking=True)
-        has_failed = self._alarm_seen.copy_(self._alarm, non_blocking=True) != 0
+        has_failed = self._alarm_seen.copy_(self._alarm, non_blocking=True).logical_or(self._is_stale)
         return has_failed | self._differences.any() if len(self._differences) else has_failed
 
     # The host's side, for any thread.
@@ -57,6 +64,10 @@ class Sentry:
     @property
     def last_begun(self) -> int:
         return int(self._views[0][0])
+
+    @property
+    def has_stale_handle(self) -> bool:
+        return bool(self._views[4][0])
 
     def waited(self) -> float | None:
         """Seconds for which the device has been seen in one exchange, if it is in any."""

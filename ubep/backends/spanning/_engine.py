@@ -25,6 +25,7 @@ from ubep.backends.networked.sums import Terms, spoil
 from ubep.backends.spanning._home import Home
 from ubep.backends.spanning._relay import SPOILT, FanOut
 from ubep.backends.spanning._routes import Routing
+from ubep.scheduler._fast import Ints
 from ubep.scheduler._plan import Plan
 from ubep.scheduler._relays import Relays
 from ubep.scheduler._topology import Topology
@@ -46,8 +47,6 @@ class _Alarm(threading.Event):
 
 class SpanningEngine(NetworkedEngine):
     """`inner` serves this rank's fabric, and `kernels` this rank alone."""
-
-    spans_fabrics = True
 
     def __init__(
         self,
@@ -73,7 +72,7 @@ class SpanningEngine(NetworkedEngine):
         self.window_bytes = inner.window_bytes
         # Otherwise this rank's peers would wait for its finish.
         self.splits_calls = inner.splits_calls or inner.plan.num_ranks == 1
-        self._way, self._inner = way, inner
+        self.topology, self._way, self._inner = way[0], way, inner
         inner.give_up_on(_Alarm(self._peers))
         self._home = isolated(Home)(kernels, plan.shapes.num_experts)
         self._routing = isolated(Routing)(relays, plan, self._host)
@@ -111,10 +110,11 @@ class SpanningEngine(NetworkedEngine):
         options, top_k = call.options, self.plan.shapes.top_k
         return Fields(call.format, top_k * options.weighted, top_k * (not options.replays))
 
-    def _write_tokens(self, rows: Tensor, call: Call, ids: Tensor, fields: Fields) -> None:
+    def _write_tokens(self, rows: Tensor, call: Call, fields: Fields) -> None:
         fields.write(rows, *self._home.quantize(call), call.weights)
-        if not call.options.replays:
-            rows[..., fields.ids].view(torch.int32)[:] = ids.clamp(-1, self._routing.num_experts)
+
+    def _write_ids(self, rows: Tensor, ids: Tensor, fields: Fields) -> None:
+        rows[..., fields.ids].view(torch.int32)[:] = ids.clamp(-1, self._routing.num_experts)
 
     def _fan_out(self, call: Call, rows: Tensor, fields: Fields) -> FanOut:
         return FanOut(self._inner, self._routing, self._host, call, self._relays_handle(call), rows, fields)
@@ -127,23 +127,36 @@ class SpanningEngine(NetworkedEngine):
     def _find_fault(self) -> Fault | None:
         """The fabric's, with the ranks' numbers in the whole group."""
         if (fault := self._inner.find_fault()) is None:
-            return None
+            return super()._find_fault()
         members = self._routing.members
         kind = (
             constants.UBEP_INTERRUPTED
             if (fault.kind, fault.got) == (constants.UBEP_BAD_EXPERT, SPOILT)
             else fault.kind
         )
+        if kind == constants.UBEP_BAD_EXPERT and fault.got > 0:  # as it was before the choice of a replica
+            fault = fault._replace(got=fault.got + self.plan.num_ids - self.plan.shapes.num_experts)
         silent = tuple(members[rank] for rank in fault.silent)
         return fault._replace(
             kind=kind, finder=members[fault.finder], peer=members[fault.peer], silent=silent
         )
+
+    def _read_stats(self) -> tuple[Ints, Ints]:
+        if self._pending is not None and not self._streams:
+            self._pending[1]()  # its thread may be in a call of the fabric's
+        with self._waiting(self._peers.phase):
+            rows, inside = self._inner.read_stats()
+        waits = self._peers.waits()
+        waits[self._routing.members] += inside
+        return rows, waits
 
     def _stop_waiting(self) -> None:
         self._inner.interrupt()
 
     def _synchronize(self) -> None:
         super()._synchronize()
+        if not self._streams and self._inner.backend.runtime is None:
+            return  # its calls are over when they return, and a started call's thread may be in one
         with self._waiting(self._peers.phase):
             self._inner.synchronize()
         super()._synchronize()  # a graph's replays have ended only now
@@ -151,9 +164,9 @@ class SpanningEngine(NetworkedEngine):
     def _close(self) -> None:
         super()._close()
         self._exchanger = None
-        self._inner.close()
+        self._inner.abandon() if self._is_abandoned else self._inner.close()
         self._home.close()
-        self._peers.await_release()
+        self._await_release()
 
 
 def self_words(offsets: int, slots: int, ranks: int) -> int:

@@ -14,7 +14,7 @@ from ubep.backends._engine import CLOSED
 from ubep.backends._signatures import signature
 from ubep.backends.networked import headers
 from ubep.backends.networked.engine import Crossing
-from ubep.backends.networked.memory import Words, as_number, as_words, masked_ids
+from ubep.backends.networked.memory import Words, as_number, as_words
 from ubep.backends.spanning._engine import NUMBER_WORDS, SpanningEngine
 from ubep.backends.spanning._relay import fan_in, live_rows
 from ubep.scheduler._fast import Ints
@@ -48,13 +48,18 @@ class CountedEngine(SpanningEngine):
 
     def _dispatch(self, call: Call) -> Crossing:
         routing, host, replays, rank = self._routing, self._host, call.options.replays, self.plan.rank
-        fields, device_ids = self._fields(call), masked_ids(call)
+        fields, number, mistake = self._fields(call), 0, headers.Mistake()
         tokens = torch.empty(call.num_tokens, fields.row_bytes, dtype=torch.uint8, device=self.device)
-        self._write_tokens(tokens, call, device_ids, fields)  # which a device does while the host counts
-        ids, number, _ = self._recall(call) if replays else (host.read(device_ids), 0, None)
+        if replays:
+            ids, number, _ = self._recall(call)
+        else:
+            ids, mistake = self._read_ids(call)
+        self._write_tokens(tokens, call, fields)  # which a device does while the host counts
         needs = routing.needs(ids)
-        matrix, by_source = self._count(call, ids, number, needs)
+        header = headers.header(call, signature(call, number), mistake, len(ids))
+        matrix, by_source = self._count(call, header, ids, needs)
         if not replays:
+            self._write_ids(tokens, host.upload(ids), fields)
             self._keep(call, ids, matrix[rank])
         rows = tokens.index_select(0, host.upload(routing.leaving(needs, matrix[rank])[0]))
         arrivals = rows.new_empty(int(matrix[:, rank].sum()), fields.row_bytes)
@@ -76,16 +81,15 @@ class CountedEngine(SpanningEngine):
         return Crossing(move, end, pass_on, (arrivals, rows, call.handle))
 
     def _count(
-        self, call: Call, ids: Words, number: int, needs: Ints
+        self, call: Call, header: list[int], ids: Words, needs: Ints
     ) -> tuple[Ints, list[tuple[Tensor, Ints]]]:
         """The tokens from each rank to each relay. Then the prefix sums by source that the call asks for."""
         plan, routing, extras = self.plan, self._routing, call.extras
         experts, size = routing.num_experts, plan.num_ranks
-        mistake, ids = headers.bad_id(ids, call, experts), ids.clip(-1, experts)
+        ids = ids.clip(-1, experts)
         goes = np.zeros((size + 1, len(ids)), bool)
         goes[np.append(routing.rank_of, size)[ids.T], np.arange(len(ids))] = True
         counts = [goes[:size].sum(1), needs.sum(1), np.bincount(ids.ravel() + 1, minlength=experts + 2)[1:-1]]
-        header = headers.header(call, signature(call, number), mistake, len(ids))
         told, _ = self._meet(call, header, np.concatenate(counts))
         to_ranks, to_fabrics, slots = np.hsplit(told[:, headers.WORDS :], [size, size + len(needs)])
         self._check(headers.find_overflow(self._here(), told, slots[:, :experts].sum(0), plan))

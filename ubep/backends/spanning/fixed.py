@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ubep._torch_state import isolated
 from ubep.backends._abi import constants
 from ubep.backends._call import Call, Extras, kept_ids
 from ubep.backends._faults import UNEVEN_BOUNDS, Fault
@@ -20,12 +21,16 @@ from ubep.backends.networked.sentry import SIGNATURE_WORDS
 from ubep.backends.spanning._engine import NUMBER_WORDS, SpanningEngine
 from ubep.backends.spanning._relay import fan_in
 from ubep.scheduler._fast import Ints
+from ubep.scheduler._placement import choose, most_choice_words
 from ubep.scheduler._plan import Plan
 from ubep.scheduler._relays import Relays
 from ubep.scheduler._steps import Step
 
 
 class FixedEngine(SpanningEngine):
+    _table: Tensor | None = None  # of choices, on the device
+    _has_graph_without_table = False
+
     @property
     def can_be_captured(self) -> bool:  # type: ignore[override]
         return self._inner.can_be_captured
@@ -38,6 +43,27 @@ class FixedEngine(SpanningEngine):
     def _count_signatures(plan: Plan, relays: Relays) -> int:
         return int(relays.counterparts()[:, plan.rank].sum())
 
+    def check_can_place(self) -> None:
+        super().check_can_place()
+        if self._has_graph_without_table:
+            raise ValueError(
+                "a graph has captured this buffer's fixed route with no table, and would not see one; "
+                "make the buffer with placement="
+            )
+
+    @isolated
+    def _place(self, table: Ints) -> None:
+        if self._table is None:
+            words = most_choice_words(self.plan.num_ids, self.plan.shapes.num_experts, spans_fabrics=True)
+            self._table = torch.empty(words, dtype=torch.int64, device=self.device)
+        self._table[: len(table)] = torch.from_numpy(table)
+
+    def _replicas(self, ids: Tensor, number: Tensor) -> Tensor:
+        if self._table is not None:
+            return choose(self._table, self.plan.num_ids, ids, number)
+        self._has_graph_without_table |= bool(self._streams and self._streams.is_current_stream_capturing())
+        return ids
+
     def _number(self, call: Call) -> Tensor:
         """Of the handle's dispatch, as bytes, since int64 may not be aligned there."""
         return call.handle[self._own_words(call)][:NUMBER_WORDS].view(torch.uint8)
@@ -49,12 +75,14 @@ class FixedEngine(SpanningEngine):
         rows = torch.empty(
             routing.num_fabrics, bound, fields.row_bytes, dtype=torch.uint8, device=self.device
         )
-        self._write_tokens(rows[:, :tokens], call, ids, fields)
+        self._write_tokens(rows[:, :tokens], call, fields)
         bad_ids = ids[:0]
         if not replays:
+            number = self._sentry.number if self._sentry else torch.tensor([self._peers.call], device="cpu")
+            ids = self._replicas(ids, number)
+            self._write_ids(rows[:, :tokens], ids, fields)
             rows[:, tokens:, fields.ids] = 0xFF
             kept_ids(call.handle, call.layout, *ids.shape).copy_(ids)
-            number = self._sentry.number if self._sentry else torch.tensor([self._peers.call], device="cpu")
             self._number(call).copy_(number.view(torch.uint8))
             bad_ids = ids.where(ids.clamp(-1, headers.id_limit(call, routing.num_experts) - 1) != ids, -1)
         arrivals = rows.new_empty(len(routing.sources) * bound, fields.row_bytes)
