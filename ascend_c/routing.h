@@ -200,7 +200,6 @@ class Routing {
     const Region sums = array(0), offsets = array(1), values = array(2), table = array(kChoiceArrays);
     const int words = int(Words{staging_.stages[kTableStage], 0}.get(index.choice_words));
     UBEP_SYNC(V_MTE2);  // the work area is free
-    load(sums, context_.table_at(index.phases), slots_ * kWordBytes);
     load(table, context_.table_at(index.choices), words * kWordBytes);
     vector::fill<int32_t>(offsets, -1, slots_);
     vector::max_of_ints(offsets, staging_.experts, slots_);
@@ -208,11 +207,14 @@ class Routing {
     vector::scale<int32_t>(offsets, offsets, kWordBytes, slots_);
     vector::shift<int32_t>(offsets, offsets, kWordBytes, slots_);
     UBEP_SYNC(MTE2_V);
-    vector::shift<int32_t>(sums, sums, phase_after(phase_, first_token_), slots_);
+    // The phases come while the gathers run. No keys have been made yet.
+    load(sums, context_.table_at(index.phases), slots_ * kWordBytes);
     vector::gather(values, table, offsets, slots_);
+    vector::gather(staging_.keys, table, offsets, slots_, choice_entries(plan_) * kWordBytes);
+    UBEP_SYNC(MTE2_V);
+    vector::shift<int32_t>(sums, sums, phase_after(phase_, first_token_), slots_);
     vector::multiply<int32_t>(sums, values, slots_);
-    vector::gather(values, table, offsets, slots_, choice_entries(plan_) * kWordBytes);
-    vector::add<int32_t>(sums, sums, values, slots_);
+    vector::add<int32_t>(sums, sums, staging_.keys, slots_);
     // The sums are under 2^24, so this is exact.
     vector::cast<float, int32_t>(values, sums, vector::RoundMode::CAST_RINT, slots_);
     vector::scale(values, values, 1.0f / kPhases, slots_);

@@ -51,7 +51,7 @@ def main() -> None:
     if group.size == 1:
         print("| Tokens | Modelled dispatch, us | With a table |\n|--:|--:|--:|")
         for tokens in (1, 8, 32, 128):
-            print("| {} | {:.1f} | {:.1f} |".format(tokens, *model(tokens)), flush=True)
+            print("| {} | {:.2f} | {:.2f} |".format(tokens, *model(tokens)), flush=True)
         return
     torch.set_num_threads(1)
     cores = sorted(os.sched_getaffinity(0))
