@@ -19,7 +19,9 @@ from tiny_models import (
     logits,
     prompt,
     random_model,
+    rebalanced,
     shard,
+    skew,
     tiny,
     whole_and_sharded,
 )
@@ -67,6 +69,34 @@ def test_loading_equals_sharding_and_saving_gives_the_checkpoint_back(group, kin
     assert_opens_as(whole, tmp_path / "out")
     index = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())
     assert index["weight_map"].keys() == load_file(tmp_path / "in/model.safetensors").keys()
+
+
+UNEVEN = [(kind, {}) for kind in ("mixtral", "granitemoe", "gpt_oss", "dbrx", "switch_transformers")]
+FEW = [(kind, {"num_local_experts": 2, "num_experts_per_tok": 1}) for kind in ("mixtral", "granitemoe")]
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(("kind", "changes"), UNEVEN + FEW)
+def test_experts_that_do_not_divide_load_and_save(group, kind, changes, tmp_path):
+    whole = stored(group, tmp_path / "in", kind, **changes)
+    model = load(tmp_path / "in", group, model_class=type(whole))
+    assert_same_weights(model, shard(copy.deepcopy(whole), group))
+    assert_same_logits(whole, model, prompt(group))
+    ubep.hf.save_pretrained(model, tmp_path / "out")
+    assert_opens_as(whole, tmp_path / "out")
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_mapped_experts_move_and_are_saved_in_their_own_order(group, kind, tmp_path):
+    whole = stored(group, tmp_path / "in", kind)
+    before, model = contents(tmp_path / "in"), load(tmp_path / "in", group, model_class=type(whole))
+    for slots in (None, 7):
+        skew(model, group, experts=(3,) if slots else (0, 1))
+        assert all(each.moved for each in ubep.hf.rebalance(model, slots=slots).values())
+        assert_same_logits(whole, model, prompt(group))
+        ubep.hf.save_pretrained(model, tmp_path / "out")
+        assert_opens_as(whole, tmp_path / "out")
+    assert contents(tmp_path / "in") == before
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "granitemoe"], ids=["a tensor for each expert", "stacked"])
@@ -187,11 +217,17 @@ def test_block_scaled_fp8_experts(group, dtype, tmp_path):
         assert_same_weights(model, shard(model_class.from_pretrained(tmp_path / "in", **options), group))
         ubep.hf.save_pretrained(model, tmp_path / "out")
         assert_opens_as(whole, tmp_path / "out")
+        assert_same_logits(whole, rebalanced(model, group, slots=5), prompt(group))
+        ubep.hf.save_pretrained(model, tmp_path / "out")
+        assert_opens_as(whole, tmp_path / "out")
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "dbrx", "switch_transformers"])
-def test_a_state_dict_loads_only_where_it_belongs(group, kind):
+@pytest.mark.parametrize("moved", [False, True], ids=["contiguous", "rebalanced"])
+def test_a_state_dict_loads_only_where_it_belongs(group, kind, moved):
     whole, model = whole_and_sharded(group, kind)
+    if moved:
+        rebalanced(model, group, slots=5)
     torch.save(model.state_dict(), file := io.BytesIO())
     states = [torch.load(io.BytesIO(each)) for each in group.all_gather(file.getvalue())]
     with pytest.raises(RuntimeError, match=r"does not hold the experts of rank|Missing key"):
@@ -205,6 +241,28 @@ def test_a_state_dict_loads_only_where_it_belongs(group, kind):
         assert all(each.untyped_storage().nbytes() == each.nbytes for each in model.parameters())
         model.load_state_dict(states[group.rank])
         assert_same_logits(whole, model, prompt(group))
+
+
+def test_a_state_dict_from_before_a_move_is_refused(group):
+    whole, model = whole_and_sharded(group)
+    hot = (0, 1)
+    for _ in range(2):
+        state = model.state_dict()
+        skew(model, group, hot)
+        hot = ubep.hf.rebalance(model)["model.layers.0.mlp.experts"].table[0, :2].tolist()
+        with pytest.raises(RuntimeError, match="does not hold the experts of rank"):
+            model.load_state_dict(state)
+        assert_same_logits(whole, model, prompt(group))
+
+
+def test_a_moved_share_copies_but_does_not_compute(group):
+    whole, model = whole_and_sharded(group)
+    key = "model.layers.0.mlp.experts.down_proj"
+    share = copy.deepcopy(rebalanced(model, group).state_dict())[key].cpu().double()
+    assert share.shape == whole.get_parameter(key).shape
+    assert torch.equal(share.local, whole.get_parameter(key)[share.experts].double())
+    with pytest.raises(TypeError, match="one rank's share"):
+        share.sum()
 
 
 def test_a_share_without_its_label_is_refused(group):

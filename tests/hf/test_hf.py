@@ -247,7 +247,6 @@ def with_last_experts_in(target):
 
 REFUSALS = {
     "has no expert layers": lambda: tiny("llama"),
-    r"3 experts .* do not divide among 2 ranks; use .* \[1, 3\]": lambda: tiny(num_local_experts=3),
     "JetMoeMoA does not use": lambda: tiny("jetmoe", kv_channels=8),
     "cannot tell how to shard .*down_proj_scale": lambda: with_scales(tiny()),
     "float8_e4m3fn; load the model unquantised": lambda: with_last_experts_in(torch.float8_e4m3fn),

@@ -11,9 +11,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from tiny_models import (
     assert_opens_as,
+    assert_same_logits,
     assert_same_weights,
     assert_trains_alike,
     prompt,
+    rebalanced,
     shard,
     tiny,
     whole_and_sharded,
@@ -58,8 +60,27 @@ def test_a_checkpoint_on_other_numbers_of_ranks(group, kind, tmp_path):
         assert torch.equal(state[key].full_tensor(), whole.get_parameter(key))
 
 
-def test_a_checkpoint_needs_a_process_group(group, tmp_path):
-    model = shard(tiny(), group)
+@pytest.mark.parametrize("kind", ["mixtral", "dbrx", "switch_transformers"])
+def test_a_checkpoint_under_other_tables(group, kind, tmp_path):
+    whole = tiny(kind)
+    saver, loaders = rebalanced(shard(tiny(kind), group), group, slots=6), [tiny(kind, seed=1) for _ in "ab"]
+    dcp.async_save(saver.state_dict(), checkpoint_id=tmp_path).result()
+    for model in (shard(loaders[0], group), rebalanced(shard(loaders[1], group), group)):
+        dcp.load(state := get_model_state_dict(model), checkpoint_id=tmp_path)
+        set_model_state_dict(model, state)
+        assert_same_logits(whole, model, prompt(group))
+
+
+def test_a_checkpoint_of_experts_that_do_not_divide(group, tmp_path):
+    dcp.save(shard(tiny(num_local_experts=5), group).state_dict(), checkpoint_id=tmp_path)
+    model = tiny(num_local_experts=5, seed=1)
+    dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+    assert_same_weights(model, tiny(num_local_experts=5))
+
+
+@pytest.mark.parametrize("experts", [8, 5])
+def test_a_checkpoint_needs_a_process_group(group, experts, tmp_path):
+    model = shard(tiny(num_local_experts=experts), group)
     with mock.patch.object(dist, "is_initialized", return_value=False):
         torch.save(model.state_dict(), file := io.BytesIO())
         model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
@@ -70,6 +91,13 @@ def test_a_checkpoint_needs_a_process_group(group, tmp_path):
 def test_ddp(group):
     whole, model = whole_and_sharded(group)
     assert_trains_alike(whole, model, group, DistributedDataParallel(model))
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "switch_transformers"])
+def test_ddp_leaves_moved_experts_alone(group, kind):
+    whole, model = whole_and_sharded(group, kind)
+    DistributedDataParallel(rebalanced(model, group))
+    assert_same_logits(whole, model, prompt(group))
 
 
 def test_fsdp2(group, tmp_path):

@@ -6,6 +6,7 @@ import math
 import torch
 
 import ubep.hf
+from ubep.hf._blocks import route
 
 SIZES = {
     "vocab_size": 96,
@@ -96,6 +97,22 @@ def logits(model, ids):
     decoder = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
     with torch.no_grad():
         return model(ids, **decoder)[0].float()
+
+
+def skew(model, group, experts=(0, 1), tokens=1000):
+    """Sends so many tokens to each of `experts`, in every layer, and one to each expert."""
+    exchange = vars(model)["_ubep_exchange"]
+    with ubep.hf.serving(model), torch.no_grad():
+        for index, layer in enumerate(exchange.layers if group.rank == 0 else []):
+            ids = torch.tensor([*experts * tokens, *range(layer.num_experts)]).unsqueeze(1)
+            route(exchange, index, torch.zeros(len(ids), layer.hidden), ids, torch.ones(ids.shape))
+
+
+def rebalanced(model, group, **options):
+    """With experts moved in every layer."""
+    skew(model, group)
+    assert all(each.moved for each in ubep.hf.rebalance(model, **options).values())
+    return model
 
 
 def assert_same_logits(whole, model, ids, tolerance=1e-4):

@@ -11,14 +11,17 @@ from torch import nn
 from ubep import Buffer, Group, Topology
 from ubep._environment import AUTO, TEN_MINUTES
 from ubep._torch_state import neutral
-from ubep.hf import _blocks, _state, _training
+from ubep.hf import _balancing, _blocks, _state, _training
+from ubep.hf._balancing import Placement
 from ubep.hf._exchange import Exchange
 from ubep.hf._layers import Layer, check_loaded, find_layers, keep_shares
 
 __all__ = [
+    "Placement",
     "buffer",
     "expert_parameters",
     "from_pretrained",
+    "rebalance",
     "reduce_gradients",
     "save_pretrained",
     "serving",
@@ -54,13 +57,13 @@ def shard_experts(
             raise TypeError(f"model is a {type(model).__name__}; pass a transformers model")
         if any("_ubep_exchange" in vars(module) for module in model.modules()):
             raise ValueError(f"this {type(model).__name__} is already sharded; load it again to shard anew")
-        layers.extend(find_layers(model, group.size))
+        layers.extend(find_layers(model, group.rank, group.size))
         return _outline(layers, quant) + _state.checksums(_state.tensors_of(model))
 
     with group.exclusively(), neutral():
         _state.agree(group, outline, _SAME_MODEL)
         exchange = Exchange(type(model).__name__, layers, group, options)
-        keep_shares(layers, group.rank, group.size)
+        keep_shares(layers)
     return _connect(model, exchange)
 
 
@@ -109,6 +112,20 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
         save(model, _exchanges_of(model)[0], path)
 
 
+def rebalance(model: nn.Module, *, slots: int | None = None) -> dict[str, Placement]:
+    """Moves experts so that the ranks get even shares of the rows counted since the last time. Collective.
+
+    A rank then holds at most `slots` of a layer's experts. By default that is the least, and more give the
+    busiest experts replicas. Returns what was done, by layer name. After a failure the model still works.
+    """
+    exchange, *others = _exchanges_of(model)
+    if others:
+        raise ValueError(f"this {type(model).__name__} holds several sharded models; pass each alone")
+    _blocks.meet_outside_calls(exchange, "rebalance")
+    with exchange.lock, neutral():
+        return _balancing.rebalance(exchange, slots)
+
+
 def reduce_gradients(model: nn.Module, max_norm: float | None = None) -> float:
     """Averages over the ranks the gradients of all but the experts. Collective; call it before each step.
 
@@ -122,7 +139,7 @@ def reduce_gradients(model: nn.Module, max_norm: float | None = None) -> float:
 
 
 def expert_parameters(model: nn.Module) -> set[nn.Parameter]:
-    """The parameters that only this rank has, for the `ignored_params` of FSDP2."""
+    """The parameters of this rank's experts, for the `ignored_params` of FSDP2."""
     layers = (layer for exchange in _exchanges_of(model) for layer in exchange.layers)
     return {parameter for layer in layers for parameter in layer.own_parameters()}
 
@@ -158,7 +175,7 @@ def _options(group: Group, *values: object) -> dict[str, Any]:
 
 def _outline(layers: list[Layer], quant: str | None) -> list[str]:
     check_loaded(layers)
-    found = (f"{x.name} with {x.weight.dtype} weights of {list(x.weight.shape)}" for x in layers)
+    found = (f"{x.name} with {x.weight.dtype} weights of {x.whole_shape}" for x in layers)
     return [*found, "no further layer", f"quant={quant!r}"]
 
 
@@ -173,7 +190,7 @@ def _connect(model: _Model, exchange: Exchange) -> _Model:
         is_model = module is model or hasattr(module, "save_pretrained")
         if is_model and not sharded.isdisjoint(module.modules()):
             _make_collective(module, exchange)
-            _training.hide_from_ddp(module, expert_parameters(module))
+            _training.hide_from_ddp(module, exchange.layers)
     return model
 
 

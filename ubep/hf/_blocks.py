@@ -88,6 +88,15 @@ def serving(*exchanges: Exchange) -> Iterator[None]:
         yield
 
 
+def meet_outside_calls(exchange: Exchange, what: str) -> None:
+    """A rank that is in a block cannot tell whether the others are, so they hear of it through the buffer."""
+    thread = threading.get_ident()
+    is_inside = any(entry.thread == thread or entry.exchange is exchange for entry in _entries.copy())
+    with _inside(exchange):
+        if is_inside:
+            raise ValueError(f"{what} was called inside a call or serving block; call it between them")
+
+
 @_untraced
 def route(exchange: Exchange, index: int, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
     """Gives each token the weighted sum of its experts, wherever they are."""

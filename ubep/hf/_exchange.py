@@ -16,6 +16,7 @@ said that they need just that round.
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 import threading
 import uuid
@@ -27,9 +28,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ubep import Buffer, CommError, Dispatched, Group, reference
+from ubep import Buffer, CommError, Dispatched, Group, Topology, reference
 from ubep._environment import with_defaults
 from ubep.hf._layers import DTYPES, Layer
+from ubep.hf._tables import places
 
 # Longer inputs take several rounds, so a buffer's size does not depend on the prompts.
 ROUND_TOKENS = 512
@@ -79,7 +81,7 @@ class Exchange:
         self._options = dict(options)
         self._quant: str | None = self._options.pop("quant")
         self._hidden = max(layer.hidden for layer in layers)
-        self._bell = max(layer.num_experts for layer in layers) // group.size
+        self.topology: Topology | None = options["topology"]
         self._max_tokens = max(ROUND_TOKENS, group.size)
         self._successor = [*range(1, len(layers)), 0]
         self._last = len(layers) - 1
@@ -87,7 +89,7 @@ class Exchange:
         self._failure: CommError | None = None
         self._recorded: set[Buffer] = set()  # a backward pass may still need them
         # Only the routers know top_k, and each architecture's differently: the first layer to run tells.
-        self._open(group, top_k=1, mixed=False)
+        self._open(group, top_k=1, mixed=False, slots=max(len(layer.table[0]) for layer in layers))
         self.timeout: float = with_defaults(options | {"sms": None, "device": None})[0]["timeout"]
         # Messages in calls must not meet those of a model that another thread runs on the same group.
         self.group = group.duplicate()
@@ -105,10 +107,20 @@ class Exchange:
         mixed = autocast is not None and dtype != torch.float32 and {x.dtype, autocast} != {dtype}
         moved = (dtype, self.layers[0].weight.device) != self._made_for
         need = _Need(self.key, layer, len(x), top_k, str(autocast or ""), mixed, moved, gradients)
+        if turns := self.layers[layer].turns:  # here, since a round that is dropped must not use up a turn
+            tokens = tokens._replace(expert_ids=turns.choose(tokens.expert_ids, repeatable=gradients))
         out = self._take_part(need, tokens)
         assert out is not None
         with torch.set_grad_enabled(gradients):
             return out[:, : x.shape[1]].to(x.dtype).contiguous()
+
+    def make_slots(self, slots: int) -> None:
+        """Lets a rank hold so many of a layer's experts. Collective."""
+        if slots > self._bell:
+            self._reopen(self._top_k, self._mixed, slots)
+
+    def follow_table(self, moved: Layer) -> None:
+        self._buffer_ids[self.layers.index(moved)] = self._ids_for(moved)
 
     def await_turn(self, inner: Exchange) -> None:
         """Returns when all ranks of `inner` are going over to its buffer."""
@@ -188,13 +200,15 @@ class Exchange:
         counts = got.counts.tolist()
         if counts[self._bell]:
             return None
-        rows, shares = self._rows(got, sum(counts)), got.counts[: self._bell]
+        experts = self.layers[layer]
+        experts.rows = list(map(operator.add, experts.rows, counts))
+        rows, shares = self._rows(got, sum(counts)), got.counts[: len(experts.held)]
         if len(rows):
-            rows = self._compute(self.layers[layer], rows, shares)
+            rows = self._compute(experts, rows, shares)
         elif torch.is_grad_enabled():
             # Experts without rows get a gradient of zeros, as in the whole model, from a row that is dropped.
-            shares = pad(shares.new_ones(1), (0, self._bell - 1))
-            rows = self._compute(self.layers[layer], pad(rows, (0, 0, 0, 1)), shares)[:0]
+            shares = pad(shares.new_ones(1), (0, len(shares) - 1))
+            rows = self._compute(experts, pad(rows, (0, 0, 0, 1)), shares)[:0]
         self._last, self._last_model = layer, self.key
         return self.buffer.combine(rows, got.handle, tokens.weights)
 
@@ -250,12 +264,9 @@ class Exchange:
         layer = min(other.layer for other in needs)
         self._successor[self._last] = layer
         if not all(map(self._holds, needs)):
-            outgrown = self.buffer
             top_k = max(self._top_k, *(other.top_k for other in needs))
             mixed = any(other.mixed for other in needs) or (self._mixed and not any(n.moved for n in needs))
-            self._open(self.group, top_k, mixed)
-            if outgrown not in self._recorded:
-                outgrown.close()
+            self._reopen(top_k, mixed, self._bell)
         if need.gradients:
             self._recorded.add(self.buffer)
         needs = [other for other in needs if other.layer == layer]
@@ -297,8 +308,18 @@ class Exchange:
         """Whether the buffer suits `need`. It does not once `model.to` has moved the experts."""
         return need.top_k <= self._top_k and (self._mixed or not need.mixed) and not need.moved
 
-    def _open(self, group: Group, top_k: int, mixed: bool) -> None:
-        ranks, stride = group.size, self._bell + 1
+    def _ids_for(self, layer: Layer) -> Tensor:
+        # The last entry serves routers that mark an unused slot with num_experts or -1.
+        return torch.tensor([*places(layer.table, self._bell + 1), -1], device=self._made_for[1])
+
+    def _reopen(self, top_k: int, mixed: bool, slots: int) -> None:
+        outgrown = self.buffer
+        self._open(self.group, top_k, mixed, slots)
+        if outgrown not in self._recorded:
+            outgrown.close()
+
+    def _open(self, group: Group, top_k: int, mixed: bool, slots: int) -> None:
+        ranks, stride = group.size, slots + 1
         made_for = own_dtype, device = self.layers[0].dtype, self.layers[0].weight.device
         dtype = torch.float32 if mixed else own_dtype
         self.buffer = Buffer(
@@ -312,12 +333,9 @@ class Exchange:
             capacity=ranks * self._max_tokens * top_k,  # some routers repeat an expert within a token
             **self._options,
         )
-        self._top_k, self._mixed, self._made_for = top_k, mixed, made_for
+        self._top_k, self._mixed, self._made_for, self._bell = top_k, mixed, made_for, slots
+        self._buffer_ids = [self._ids_for(layer) for layer in self.layers]
         ids = torch.arange(ranks * stride, device=device).view(ranks, stride)
-        # The last entry serves routers that mark an unused slot with num_experts or -1.
-        self._buffer_ids = [
-            pad(ids[:, : layer.num_experts // ranks].flatten(), (0, 1), value=-1) for layer in self.layers
-        ]
         bells = pad(ids[:, -1:], (0, top_k - 1), value=-1)
         x = ids.new_zeros(ranks, self._hidden, dtype=dtype)
         self._bell_tokens = Tokens(x, bells, x.new_zeros(bells.shape))

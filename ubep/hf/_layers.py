@@ -1,17 +1,26 @@
 """Finds the experts in a transformers model, and knows each way in which they are stored and called."""
 
-from collections.abc import Callable
-from typing import Any, cast
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from ubep._checks import oddity
+from ubep.hf._tables import Table, Turns, contiguous
 
 Route = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Takes tokens, expert ids and weights; gives each token's weighted sum over experts on any rank."""
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Room(NamedTuple):
+    """For the experts that a rank is going to hold. Those that it holds already are in it."""
+
+    weights: list[tuple[dict[int, Tensor], dict[int, Tensor]]]  # by expert, the old ones and the new
+    move_in: Callable[[], None]  # allocates nothing, so that it cannot fail on one rank alone
 
 
 class Layer:
@@ -31,7 +40,19 @@ class Layer:
         self.experts: Any = module
         self.num_experts = cast(int, module.num_experts)
         self.cut: list[str] = []  # the parameters of which this rank keeps a slice
-        self.dropped: list[str] = []  # the modules that only another rank keeps
+        self.table: Table = []
+        self.held: list[int] = []  # this rank's row of the table
+        self.rows: list[int] = []  # that each of these experts has had
+        self.turns: Turns | None = None  # only with replicas
+
+    def hold(self, table: Table, rank: int) -> None:
+        self.table, self.held, self.rows = table, table[rank], [0] * len(table[rank])
+        self.turns = Turns(table, rank) if sum(map(len, table)) > self.num_experts else None
+
+    @property
+    def dropped(self) -> list[str]:
+        """The modules that only other ranks keep."""
+        return []
 
     @property
     def weight(self) -> Tensor:
@@ -40,14 +61,32 @@ class Layer:
         return weight
 
     @property
+    def whole_shape(self) -> list[int]:
+        """Of `weight` in the whole model."""
+        rows, *rest = self.weight.shape
+        return [rows // len(self.held) * self.num_experts if self.cut else rows, *rest]
+
+    @property
     def dtype(self) -> torch.dtype:
         """Of the tokens that the experts take."""
         dtype = self.weight.dtype
         return dtype if dtype in DTYPES else self.experts.config.dtype or torch.bfloat16
 
-    def own_parameters(self) -> list[nn.Parameter]:
-        """Those that no other rank has."""
+    def dtypes(self) -> list[torch.dtype]:
+        """Of each of an expert's weights."""
+        return [parameter.dtype for parameter in self.stacks()]
+
+    def stacks(self) -> list[nn.Parameter]:
+        """The parameters that have this rank's experts end to end."""
         return [self.experts.get_parameter(name) for name in self.cut]
+
+    def own_parameters(self) -> list[nn.Parameter]:
+        """Those that differ from rank to rank."""
+        return self.stacks()
+
+    def own_names(self) -> list[str]:
+        """Of the parameters that are or may become this rank's own."""
+        return self.cut
 
     @property
     def hidden(self) -> int:
@@ -68,19 +107,45 @@ class Layer:
         out: Tensor = type(self.experts).forward(self.experts, rows, local_ids, rows.new_ones(len(rows), 1))
         return out.view_as(rows)
 
-    def keep_share(self, rank: int, ranks: int, done: set[nn.Parameter]) -> None:
+    def first_rows(self, whole: int) -> range:
+        """This rank's part of a stack of `whole` rows, until experts move."""
+        each = whole // self.num_experts
+        return range(self.held[0] * each, (self.held[-1] + 1) * each)
+
+    def keep_share(self, done: set[nn.Parameter]) -> None:
         """Frees the other ranks' experts. `done` collects parameters, as tied layers must cut theirs once."""
-        self.experts.num_experts = self.num_experts // ranks
         for name, parameter in self.experts.named_parameters():
             per_expert = name in self.stacked or (parameter.ndim > 1 and len(parameter) == self.num_experts)
-            if per_expert:
+            if per_expert or parameter in done:
                 self.cut.append(name)
-            if per_expert and parameter not in done and ranks > 1:
+            if per_expert and parameter not in done and len(self.table) > 1:
                 done.add(parameter)
-                parameter.grad = None
+                parameter.grad, rows = None, self.first_rows(len(parameter))
                 # A view would keep the whole storage alive.
                 with torch.inference_mode(parameter.is_inference()):
-                    parameter.data = parameter.data.chunk(ranks)[rank].clone()
+                    parameter.data = parameter.data[rows.start : rows.stop].clone()
+
+    def make_room(self, experts: list[int], done: set[nn.Parameter]) -> Room:
+        """`done` collects parameters, as tied layers must move theirs once."""
+        stacks, weights = {}, []
+        for parameter in (each for each in self.stacks() if each not in done):
+            done.add(parameter)
+            old = by_expert(parameter.data, self.held)
+            if experts == self.held:
+                weights.append((old, old))
+                continue
+            with torch.inference_mode(parameter.is_inference()):
+                stacks[parameter] = torch.cat([old.get(expert, old[self.held[0]]) for expert in experts])
+            weights.append((old, by_expert(stacks[parameter], experts)))
+
+        def move_in() -> None:
+            for parameter, stack in stacks.items():
+                with torch.inference_mode(parameter.is_inference()):
+                    # Autograd remembers the old shape for as long as an old loss lives, or the dtype stays.
+                    parameter.data = stack.new_empty(0, dtype=torch.float64)
+                    parameter.data = stack
+
+        return Room(weights, move_in)
 
     def check(self) -> None:
         """Raises ValueError unless the layer holds just the plain tensors that its layout should."""
@@ -135,6 +200,7 @@ class _SwitchLayer(Layer):
     """A module for each expert, and one-hot routing that is all zeros for a token over the capacity."""
 
     hidden_dim = 0
+    _weights = ("wi.weight", "wo.weight")
 
     @property
     def weight(self) -> Tensor:
@@ -150,18 +216,38 @@ class _SwitchLayer(Layer):
         shares = zip(self.experts.children(), rows.split(counts.tolist()), strict=False)
         return torch.cat([expert(x) for expert, x in shares if len(x)])
 
+    @property
+    def dropped(self) -> list[str]:
+        return [f"expert_{expert}" for expert in range(self.num_experts) if expert not in self.held]
+
+    def dtypes(self) -> list[torch.dtype]:
+        return [parameter.dtype for parameter in next(self.experts.children()).parameters()]
+
     def own_parameters(self) -> list[nn.Parameter]:
         return list(self.experts.parameters())
 
-    def keep_share(self, rank: int, ranks: int, done: set[nn.Parameter]) -> None:
-        self.experts.num_experts = self.num_experts // ranks
-        for expert, name in enumerate(list(self.experts)):
-            if expert // self.experts.num_experts != rank:
-                del self.experts[name]
-                self.dropped.append(name)
-            else:
-                # It would spend this rank's random numbers, and apply its training mode, on the others' rows.
-                self.experts[name].dropout = nn.Identity()
+    def own_names(self) -> list[str]:
+        return [f"expert_{expert}.{name}" for expert in range(self.num_experts) for name in self._weights]
+
+    def keep_share(self, done: set[nn.Parameter]) -> None:
+        for name in self.dropped:
+            del self.experts[name]
+        for expert in self.experts.children():
+            # It would spend this rank's random numbers, and apply its training mode, on the others' rows.
+            expert.dropout = nn.Identity()
+
+    def make_room(self, experts: list[int], done: set[nn.Parameter]) -> Room:
+        old = dict(zip(self.held, self.experts.values(), strict=True))
+        new = {e: old[e] if e in old else copy.deepcopy(old[self.held[0]]) for e in experts}
+
+        def weights(modules: dict[int, nn.Module], name: str) -> dict[int, Tensor]:
+            return {expert: module.get_parameter(name).data for expert, module in modules.items()}
+
+        def move_in() -> None:
+            self.experts.clear()
+            self.experts.update({f"expert_{expert}": module for expert, module in new.items()})
+
+        return Room([(weights(old, name), weights(new, name)) for name in self._weights], move_in)
 
     def check(self) -> None:
         for name, tensor in self.experts.named_parameters():
@@ -175,7 +261,7 @@ _SPECIAL_LAYERS = {
 }
 
 
-def find_layers(model: nn.Module, ranks: int) -> list[Layer]:
+def find_layers(model: nn.Module, rank: int, ranks: int) -> list[Layer]:
     """Lists the model's expert layers in order, with or without weights, or raises ValueError."""
     layers: list[Layer] = []
     for name, module in model.named_modules():
@@ -192,19 +278,19 @@ def find_layers(model: nn.Module, ranks: int) -> list[Layer]:
         raise ValueError(f"{type(model).__name__} has no expert layers; pass a mixture-of-experts model")
     for layer in layers:
         layer.check()
-        if layer.num_experts % ranks:
-            choices = [n for n in range(1, layer.num_experts + 1) if layer.num_experts % n == 0]
-            raise ValueError(
-                f"the {layer.num_experts} experts of {layer.name} do not divide among {ranks} ranks; "
-                f"use a number of ranks in {choices}"
-            )
+        layer.hold(contiguous(layer.num_experts, ranks), rank)
     return layers
 
 
-def keep_shares(layers: list[Layer], rank: int, ranks: int) -> None:
+def keep_shares(layers: list[Layer]) -> None:
     done: set[nn.Parameter] = set()
     for layer in layers:
-        layer.keep_share(rank, ranks, done)
+        layer.experts.num_experts = len(layer.held)
+        layer.keep_share(done)
+
+
+def by_expert(stack: Tensor, experts: Sequence[int]) -> dict[int, Tensor]:
+    return dict(zip(experts, stack.chunk(len(experts)), strict=True))
 
 
 def check_loaded(layers: list[Layer]) -> None:

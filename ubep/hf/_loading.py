@@ -59,8 +59,8 @@ class Loader:
         if not files or not all(file.endswith(".safetensors") for file in files):
             raise _not_safetensors(config.pretrained_model_name_or_path)
         whole = model.state_dict()
-        self.layers = find_layers(model, self._ranks)
-        keep_shares(self.layers, self._rank, self._ranks)
+        self.layers = find_layers(model, self._rank, self._ranks)
+        keep_shares(self.layers)
         stored: dict[str, Any] = {}
         for file in files:
             opened: Any = safe_open(file, "pt")
@@ -80,7 +80,8 @@ class Loader:
         kinds = [
             [rule for rule in rules if isinstance(rule, kind)] for kind in (WeightRenaming, WeightConverter)
         ]
-        kept, selected = model.state_dict(), {}
+        kept, selected = model.state_dict(keep_vars=True), {}
+        layers = {stack: layer for layer in self.layers for stack in layer.stacks()}
         stacks: dict[tuple[str, str], list[str]] = collections.defaultdict(list)
         for key in sorted(stored, key=dot_natural_key):
             target, pattern = rename_source_key(key, *kinds, model.base_model_prefix, whole)  # type: ignore
@@ -93,22 +94,23 @@ class Loader:
             elif pattern and "*" in pattern:
                 stacks[target, pattern].append(key)
             elif stored[key].get_shape()[:1] == [len(whole[target])]:
-                rows = len(kept[target])
-                selected[key] = stored[key][self._rank * rows : (self._rank + 1) * rows]
+                rows = layers[kept[target]].first_rows(len(whole[target]))
+                selected[key] = stored[key][rows.start : rows.stop]
             else:
                 raise ValueError(
                     f"{key} is {stored[key].get_shape()} in the checkpoint, which does not divide into the "
                     f"experts of {target}, {list(whole[target].shape)}; check the config"
                 )
         for (target, pattern), keys in stacks.items():
-            experts, rows = len(whole[target]), len(kept[target])
+            experts = len(whole[target])
+            rows = layers[kept[target]].first_rows(experts)
             if len(keys) % experts:
                 raise ValueError(
                     f"the checkpoint has {len(keys)} of {pattern} for the {experts} experts of {target}; "
                     "check the config and the files"
                 )
             # One list may fill several modules, as the text and vision experts of ERNIE 4.5 do.
-            selected |= {key: stored[key] for n, key in enumerate(keys) if n % experts // rows == self._rank}
+            selected |= {key: stored[key] for n, key in enumerate(keys) if n % experts in rows}
         return selected
 
     def _require_experts(self, model: Any, report: Any) -> None:

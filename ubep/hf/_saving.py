@@ -25,6 +25,8 @@ from transformers.dynamic_module_utils import custom_object_save
 from ubep import Group, all_to_all_single
 from ubep.hf import _state
 from ubep.hf._exchange import Exchange
+from ubep.hf._layers import by_expert
+from ubep.hf._tables import Table, end_to_end
 
 _INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
@@ -62,9 +64,17 @@ def save(model: Any, exchange: Exchange, path: str | os.PathLike[str]) -> None:
     for key in sorted(set(common).union(*shares) - left_out):
         layers[numbered[0] if (numbered := re.match(r".*?\.\d+\.", key)) else ""].append(key)
 
+    tables: dict[Tensor | None, Table] = {
+        stack: layer.table for layer in exchange.layers for stack in layer.stacks()
+    }
+
     def whole(key: str) -> Tensor:
         if key not in common:
-            return _gather(group, tensors.get(key), [share.get(key) for share in shares])
+            parts = [share.get(key) for share in shares]
+            gathered = _gather(group, own := tensors.get(key), parts)
+            # Outside a stack, every part is the same one expert.
+            experts = end_to_end(tables[own]) if own in tables else [0 for part in parts if part]
+            return gathered if group.rank else _in_order(gathered, experts)
         tensor = common[key].detach()
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -81,10 +91,18 @@ def _gather(
     """The ranks' parts end to end, on rank 0."""
     shape, dtype = next(filter(None, parts))
     sent = torch.empty(0, dtype=torch.uint8) if own is None else _state.as_bytes(own)
-    sizes = [math.prod(shape) * dtype.itemsize if part and not group.rank else 0 for part in parts]
+    sizes = [math.prod(part[0]) * dtype.itemsize if part and not group.rank else 0 for part in parts]
     received = sent.new_empty(sum(sizes))
     all_to_all_single(received, sent, sizes, [len(sent)] + [0] * (group.size - 1), group, route="direct")
     return received if group.rank else received.view(dtype).view(-1, *shape[1:])
+
+
+def _in_order(gathered: Tensor, experts: list[int]) -> Tensor:
+    """Each expert once."""
+    if experts == list(range(len(experts))):
+        return gathered
+    copies = by_expert(gathered, experts)
+    return torch.cat([copies[expert] for expert in sorted(copies)])
 
 
 class _Writer:

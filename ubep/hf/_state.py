@@ -14,7 +14,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from ubep import Group
 from ubep._checks import oddity
 from ubep._environment import TEN_MINUTES
-from ubep.hf._layers import Layer
+from ubep.hf._layers import Layer, by_expert
+from ubep.hf._share import Share
+from ubep.hf._tables import contiguous
 
 
 def agree(group: Group, step: Callable[[], list[str]], remedy: str, timeout: float = TEN_MINUTES) -> None:
@@ -63,11 +65,20 @@ def add_hooks(layer: Layer, group: Group) -> None:
 def _label_shares(
     layer: Layer, group: Group, _: nn.Module, state: dict[str, Any], prefix: str, *rest: Any
 ) -> None:
-    mesh = _mesh(group, layer.weight.device.type)
+    mesh = _mesh(group, layer.weight.device.type) if _is_even(layer) else None
     for key in (prefix + name for name in layer.cut):
-        state[key] = DTensor.from_local(state[key], mesh, [Shard(0)], run_check=False)
+        if mesh is None:
+            state[key] = Share(state[key], layer.held, layer.num_experts)
+        else:
+            state[key] = DTensor.from_local(state[key], mesh, [Shard(0)], run_check=False)
         if not dist.is_initialized():
             state[key].__create_write_items__ = _refuse_lone_writer
+
+
+def _is_even(layer: Layer) -> bool:
+    """Whether the ranks hold what `Shard(0)` would give them."""
+    ranks = len(layer.table)
+    return layer.num_experts % ranks == 0 and layer.table == contiguous(layer.num_experts, ranks)
 
 
 def _mesh(group: Group, device: str) -> DeviceMesh:
@@ -85,7 +96,7 @@ def _refuse_lone_writer(*args: Any) -> NoReturn:
     )
 
 
-torch.serialization.add_safe_globals([_refuse_lone_writer])
+torch.serialization.add_safe_globals([_refuse_lone_writer, Share])
 
 
 def _take_shares(
@@ -105,7 +116,7 @@ def _take_shares(
         key, own = prefix + name, layer.experts.get_parameter(name)
         if not isinstance(state.get(key), Tensor):
             continue
-        share = _share(state[key], own, group)
+        share = _share(state[key], own, layer, group)
         if share is None:
             errors.append(
                 f"{key} of {list(state[key].shape)} does not hold the experts of rank {group.rank} of "
@@ -117,15 +128,29 @@ def _take_shares(
         state[key] = share
 
 
-def _share(given: Tensor, own: Tensor, group: Group) -> Tensor | None:
-    if given.shape != (group.size * len(own), *own.shape[1:]):
+def _share(given: Tensor, own: Tensor, layer: Layer, group: Group) -> Tensor | None:
+    if given.shape != (len(own) // len(layer.held) * layer.num_experts, *own.shape[1:]):
         return None
+    if isinstance(given, Share):
+        return _select(given.local, given.experts, layer.held)
     if isinstance(given, DTensor):
         mesh = given.device_mesh
         place = given.placements, mesh.size(), tuple(mesh.get_coordinate() or ())
-        if place == ((Shard(0),), group.size, (group.rank,)):
-            return given.to_local()
+        if place == ((Shard(0),), group.size, (group.rank,)) and layer.num_experts % group.size == 0:
+            return _select(
+                given.to_local(), contiguous(layer.num_experts, group.size)[group.rank], layer.held
+            )
         if set(given.placements) != {Replicate()}:
             return None
         given = given.to_local()
-    return given.chunk(group.size)[group.rank]
+    return _select(given, list(range(layer.num_experts)), layer.held)
+
+
+def _select(stack: Tensor, experts: list[int], wanted: list[int]) -> Tensor | None:
+    if not set(wanted) <= set(experts):
+        return None
+    first, rows = experts.index(wanted[0]), len(stack) // len(experts)
+    if experts[first : first + len(wanted)] == wanted:
+        return stack[first * rows : (first + len(wanted)) * rows]
+    parts = by_expert(stack, experts)
+    return torch.cat([parts[expert] for expert in wanted])

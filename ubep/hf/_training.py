@@ -38,6 +38,12 @@ def prepare(layer: Layer, tokens: Tokens, ranks: int) -> Tokens:
             f"DDP has {ddp.process_group.size()} ranks and {layer.name} has {ranks}, so nothing averages "
             "an expert with its copies; shard the model on all of DDP's ranks, or freeze the experts"
         )
+    if trained and layer.turns:
+        raise ValueError(
+            f"experts of {layer.name} have replicas, which training would part; call the model under "
+            "torch.no_grad(), freeze the experts, or rebalance without slots on at most "
+            f"{layer.num_experts} ranks"
+        )
     if ranks > 1:
         _refuse_wrappers(layer, ddp)
         # Only now, since a parameter may have been thawed or replaced after sharding.
@@ -47,6 +53,16 @@ def prepare(layer: Layer, tokens: Tokens, ranks: int) -> Tokens:
     # All ranks must record the same calls, whatever each has frozen.
     x, weights = (t if t.requires_grad else t.detach().requires_grad_() for t in (tokens.x, tokens.weights))
     return Tokens(x, tokens.expert_ids, weights)
+
+
+def refuse_to_move(layer: Layer) -> None:
+    mean = _Mean(len(layer.table))
+    if any(p.requires_grad and mean in (p._backward_hooks or {}).values() for p in layer.own_parameters()):
+        raise ValueError(
+            f"{layer.name} has been called with gradients, and an optimiser's state would not move with its "
+            "experts; rebalance before training, or call model.requires_grad_(False) first and make a new "
+            "optimiser if you train again"
+        )
 
 
 def _refuse_wrappers(layer: Layer, ddp: DistributedDataParallel | None) -> None:
@@ -65,8 +81,10 @@ def _refuse_wrappers(layer: Layer, ddp: DistributedDataParallel | None) -> None:
         )
 
 
-def hide_from_ddp(model: nn.Module, experts: set[nn.Parameter]) -> None:
-    names = [name for name, each in model.named_parameters(remove_duplicate=False) if each in experts]
+def hide_from_ddp(model: nn.Module, layers: list[Layer]) -> None:
+    own = {layer.experts: layer.own_names() for layer in layers}
+    modules = model.named_modules(remove_duplicate=False)
+    names = [f"{prefix}.{name}".lstrip(".") for prefix, module in modules for name in own.get(module, ())]
     listed = "_ddp_params_and_buffers_to_ignore"
     setattr(model, listed, [*getattr(model, listed, ()), *names])
 
