@@ -19,6 +19,7 @@ import torch
 import transformers
 
 import ubep
+import ubep.hf
 
 TESTS = runpy.run_path(str(Path(__file__).resolve().parents[2] / "tests/hf/tiny_models.py"))
 HAS_EXPERTS = re.compile(r"@use_experts_implementation|class \w*(Experts|Mo[EeA])\w*\(")
@@ -67,6 +68,14 @@ def build(name: str) -> Any:
     return TESTS["random_model"](model, config)
 
 
+def is_same(whole: Any, model: Any, group: ubep.Group) -> bool:
+    matches = False
+    with ubep.hf.serving(model), contextlib.suppress(AssertionError):
+        TESTS["assert_same_on_uneven_batches"](whole, model, group)
+        matches = True
+    return all(group.all_gather(matches))
+
+
 def check(name: str, group: ubep.Group) -> tuple[str, str]:
     """Return the outcome and its reason. Collective."""
     try:
@@ -78,12 +87,13 @@ def check(name: str, group: ubep.Group) -> tuple[str, str]:
         model = TESTS["shard"](copy.deepcopy(whole), group)
     except ValueError as error:
         return "refused", str(error)
-    is_same = False
-    with ubep.hf.serving(model), contextlib.suppress(AssertionError):
-        TESTS["assert_same_on_uneven_batches"](whole, model, group)
-        is_same = True
-    if not all(group.all_gather(is_same)):
+    if not is_same(whole, model, group):
         return "DIFFERENT", ""
+    for slots in (None, 64):
+        TESTS["skew"](model, group, tokens=200)
+        ubep.hf.rebalance(model, slots=slots)
+        if not is_same(whole, model, group):
+            return "DIFFERENT", f"after rebalance with slots={slots}"
     return "matched in forward" + " and generate" * whole.can_generate(), ""
 
 

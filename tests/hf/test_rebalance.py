@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import random
 from contextlib import nullcontext
 from unittest import mock
 
@@ -27,7 +28,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import ubep
 import ubep.hf
-from ubep.hf import _moving, _tables
+from ubep.hf import _balancing, _moving, _tables
 from ubep.hf._layers import Layer
 
 FIRST = "model.layers.0.mlp.experts"
@@ -90,6 +91,18 @@ def test_replicas_take_turns_with_batches_of_one_token(group, senders):
             if group.rank < senders:
                 model.get_submodule(FIRST)(torch.ones(1, 32), torch.tensor([[0, -1]]), torch.ones(1, 2))
     assert ubep.hf.rebalance(model, slots=4)[FIRST].before == 1
+
+
+def test_any_series_of_plans_keeps_every_expert_and_no_rank_empty():
+    choose = random.Random(0).choice
+    for experts, ranks in itertools.product((1, 2, 3, 5, 7, 9, 13), (1, 2, 4, 6, 8)):
+        table, least = _tables.contiguous(experts, ranks), -(-experts // ranks)
+        for _ in range(25):
+            load = torch.tensor([choose([0, 0, 0, 1, 50, 1000]) for _ in range(experts)])
+            table = _balancing._plan(table, load, slots := least + choose([0, 0, 1, 4]), None)
+            assert set(_tables.end_to_end(table)) == set(range(experts))
+            assert all(0 < len(held) <= slots and held == sorted(set(held)) for held in table)
+            assert slots > least or sum(map(len, table)) == max(experts, ranks)
 
 
 def test_turns_spread_every_expert_within_one_token():
