@@ -215,11 +215,8 @@ class Routing {
     vector::shift<int32_t>(sums, sums, phase_after(phase_, first_token_), slots_);
     vector::multiply<int32_t>(sums, values, slots_);
     vector::add<int32_t>(sums, sums, staging_.keys, slots_);
-    // The sums are under 2^24, so this is exact.
-    vector::cast<float, int32_t>(values, sums, vector::RoundMode::CAST_RINT, slots_);
-    vector::scale(values, values, 1.0f / kPhases, slots_);
-    vector::cast<int32_t, float>(offsets, values, vector::RoundMode::CAST_FLOOR, slots_);
-    vector::scale<int32_t>(offsets, offsets, kWordBytes, slots_);
+    vector::drop_bits(sums, UBEP_PHASE_BITS, slots_);
+    vector::scale<int32_t>(offsets, sums, kWordBytes, slots_);
     vector::gather(values, table, offsets, slots_);
     vector::add<int32_t>(staging_.experts, staging_.experts, values, slots_);
   }

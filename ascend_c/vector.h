@@ -61,6 +61,11 @@ UBEP_FN void scale(Region to, Region from, T by, int count) {
   AscendC::Muls(view<T>(to), view<T>(from), by, count);
 }
 
+UBEP_FN void drop_bits(Region ints, int bits, int count) {
+  AscendC::PipeBarrier<PIPE_V>();
+  AscendC::ShiftRight(view<int32_t>(ints), view<int32_t>(ints), int32_t(bits), count);
+}
+
 UBEP_FN void magnitude(Region to, Region from, int count) {
   AscendC::PipeBarrier<PIPE_V>();
   AscendC::Abs(view<float>(to), view<float>(from), count);

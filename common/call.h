@@ -13,7 +13,8 @@ namespace ubep {
 
 // A wait shorter than this is ordinary, and spends nothing on finding out why it lasts.
 constexpr int64_t kLongWaitNs = 50'000'000;
-constexpr int64_t kLeastCountedUs = 50;
+// And a shorter one than this is not worth timing for each rank.
+constexpr int64_t kBriefWaitNs = 50'000;
 
 // The part of a ubep_fault that the call itself does not give.
 struct Fault {
@@ -136,15 +137,18 @@ class Call {
 
   // Restarts the deadline: something has arrived.
   UBEP_FN void progress() { stalled_ = false; }
+  UBEP_FN int64_t waited() const {
+    return stalled_ && polls_ % Worker::kPollsPerCheck == 0 ? worker.clock() - stalled_at_ : 0;
+  }
 
-  // Waits for `count` messages. Parts of headers come from their ranks, all others from this one.
-  UBEP_FN bool await(const Strided& messages, int count, int phase) {
+  // Waits for `count` messages. Parts of headers come from their ranks, all others from this one. A brief
+  // wait may return before they have come, and then `waited` is not 0.
+  UBEP_FN bool await(const Strided& messages, int count, int phase, bool is_brief = false) {
     int arrived = 0;
-    int64_t counted = 0;
     while ((arrived += worker.poll_flags(messages.from(arrived), count - arrived, number_)) < count) {
       if (!keep_waiting(phase, phase == UBEP_HEADERS ? context.rank_of_part(arrived) : plan.rank))
         return false;
-      if (phase == UBEP_HEADERS && leads() && stalled_) counted = count_waits(counted);
+      if (is_brief && waited() >= kBriefWaitNs) return true;
     }
     progress();
     return true;
@@ -188,20 +192,6 @@ class Call {
   };
 
   UBEP_FN bool sees_error() { return takes_error(read_error_words()); }
-
-  // Adds the time since the last count to each rank whose header is still missing, and returns the
-  // microseconds counted so far. It is rare enough to delay no call by much, and spares short waits.
-  UBEP_FN int64_t count_waits(int64_t counted) {
-    if (polls_ % Worker::kPollsPerCheck != 0) return counted;
-    const int64_t waited = (worker.clock() - stalled_at_) / 1000;
-    if (waited - counted < greater(int64_t(kLeastCountedUs), waited / 32)) return counted;
-    for (int rank = 0; rank < plan.num_ranks; ++rank) {
-      if (rank != plan.rank && !has_header(rank, number_))
-        add(context.waits_counted().at(rank), uint64_t(waited - counted));
-    }
-    worker.drain();  // the next count reads these
-    return waited;
-  }
 
   static UBEP_FN uint32_t heartbeat(uint64_t call) { return uint32_t(call) << 1 | 1; }
 

@@ -116,14 +116,14 @@ UBEP_FN void send_combine_headers(Call<Worker>& call, uint64_t expected, int wor
     send_part(call, part_at(call, job), kCombineHeaderWords, Policy::kMarkers);
 }
 
-// Waits for the headers one by one, and adds to each rank's entry how long its header took.
+// Waits for the headers one by one, and adds to each rank's entries how long its header took.
 template <class Worker>
 UBEP_FN bool time_headers(Call<Worker>& call, const Strided& headers) {
   static_assert(UBEP_MAX_RANKS <= 32 * kMaxBatch);
   Worker& worker = call.worker;
   const typename Worker::Words seen = worker.scratch().from(kScratchBatch);
   for (int word = 0; word * 32 < call.plan.num_ranks; ++word) seen.set(word, 0);
-  const int64_t start = worker.clock();
+  const int64_t start = worker.clock() - call.waited();
   for (int64_t now = start;; now = worker.clock()) {
     int missing = -1;
     for (int rank = call.plan.num_ranks - 1; rank >= 0; --rank) {
@@ -133,10 +133,11 @@ UBEP_FN bool time_headers(Call<Worker>& call, const Strided& headers) {
         continue;
       }
       seen.set(rank / 32, seen.get(rank / 32) | 1u << rank % 32);
-      call.add(Strided{call.args.waits, sizeof(int64_t)}.at(rank), uint64_t((now - start) / 1000));
-      if (now != start) call.add(call.context.waits_counted().at(rank), uint64_t((now - start) / 1000));
+      if (now == start) continue;
+      const uint64_t waited = uint64_t((now - start) / 1000);
+      call.add(call.context.waits_counted().at(rank), waited);
+      if (call.args.waits != 0) call.add(Strided{call.args.waits, sizeof(int64_t)}.at(rank), waited);
     }
-    if (missing < 0 && now != start) worker.drain();  // a wait for the other parts may count too
     if (missing < 0) return true;
     if (!call.keep_waiting(UBEP_HEADERS, missing)) return false;
   }
@@ -145,9 +146,12 @@ UBEP_FN bool time_headers(Call<Worker>& call, const Strided& headers) {
 template <class Worker>
 UBEP_FN bool await_headers(Call<Worker>& call) {
   const Strided headers = call.context.headers(call.context.window, call.parity());
-  if (call.args.waits != 0 && call.leads() && !time_headers(call, headers)) return false;
-  return call.await(call.context.parts(call.context.window, call.parity()), call.context.num_parts(),
-                    UBEP_HEADERS);
+  const Strided parts = call.context.parts(call.context.window, call.parity());
+  for (bool is_timed = call.leads() && call.args.waits != 0;; is_timed = true) {
+    if (is_timed && !time_headers(call, headers)) return false;
+    if (!call.await(parts, call.context.num_parts(), UBEP_HEADERS, call.leads() && !is_timed)) return false;
+    if (call.waited() == 0) return true;
+  }
 }
 
 // Whether all ranks are in the same call, once their headers are there.

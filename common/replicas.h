@@ -13,7 +13,8 @@ namespace ubep {
 
 constexpr int kPhases = 1 << UBEP_PHASE_BITS;
 
-// Calls step by the golden ratio and tokens by the root of two, which spreads regular choices of either evenly.
+// Calls step by the golden ratio and tokens by the root of two, which spreads regular choices of either
+// evenly.
 UBEP_FN int phase_of_call(uint64_t number) {
   return int(uint32_t(number) * 0x9E3779B9u >> (32 - UBEP_PHASE_BITS));
 }
@@ -26,7 +27,8 @@ template <class Table>
 UBEP_FN int64_t replica_of(const ubep_plan& plan, const Table& table, int64_t id, int phase) {
   const int entries = choice_entries(plan);
   const int entry = int(greater(lesser(id, int64_t(plan.num_ids)), int64_t(-1))) + 1;
-  const uint32_t choice = (uint32_t(phase) * table.get(entry) + table.get(entries + entry)) >> UBEP_PHASE_BITS;
+  const uint32_t choice =
+      (uint32_t(phase) * table.get(entry) + table.get(entries + entry)) >> UBEP_PHASE_BITS;
   return int64_t(uint64_t(id) + uint64_t(int32_t(table.get(int(choice)))));
 }
 

@@ -16,7 +16,7 @@ enum Pipe { kS, kV, kMte2, kMte3, kNumPipes };
 enum class Type { kInt8, kUint8, kInt16, kUint16, kInt32, kUint32, kInt64, kUint64, kHalf, kBf16, kFloat };
 enum class Rounding { CAST_NONE, CAST_RINT, CAST_FLOOR, CAST_CEIL, CAST_ROUND, CAST_TRUNC, CAST_ODD };
 enum class Comparison { LT, GT, EQ, LE, GE, NE };
-enum class Arithmetic { kAdd, kMul, kMax, kAdds, kMuls, kMins, kAbs };
+enum class Arithmetic { kAdd, kMul, kMax, kAdds, kMuls, kMins, kAbs, kShiftRight };
 
 // What is left of a LocalTensor from a view's first element on, in bytes of UB.
 struct View {

@@ -41,6 +41,8 @@ void compute(Arithmetic operation, const Elementwise& call) {
       return call.apply<T>([](T a, T b) { return (a < b) | (a != a) ? a : b; });
     case Arithmetic::kAbs:
       return call.apply<T>([](T a, T) { return std::abs(a); });
+    case Arithmetic::kShiftRight:
+      return call.apply<int32_t>([](int32_t a, int32_t bits) { return a >> bits; });
   }
 }
 
@@ -87,10 +89,11 @@ void duplicate(const View& to, const void* value, int32_t count, Where where) {
 }
 
 void arithmetic(Arithmetic operation, const View& to, const Operands& operands, int32_t count, Where where) {
-  static const char* const kNames[] = {"Add", "Mul", "Max", "Adds", "Muls", "Mins", "Abs"};
+  static const char* const kNames[] = {"Add", "Mul", "Max", "Adds", "Muls", "Mins", "Abs", "ShiftRight"};
   const int64_t bytes = count * int64_t(size_of(to.type));
   const VectorCall call(kNames[int(operation)], to, bytes, where);
   if (operation == Arithmetic::kAbs) call.require_type(to.type == Type::kFloat, to.type, "float");
+  if (operation == Arithmetic::kShiftRight) call.require_type(to.type != Type::kFloat, to.type, "int32_t");
   call.require_type(is_arithmetic(to.type), to.type, "float or int32_t");
   if (count == 0) return;
   const uint8_t* a = call.source(operands.a, bytes, true);

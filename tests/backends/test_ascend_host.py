@@ -95,7 +95,7 @@ def test_two_superpods_are_two_fabrics(group, folder):
     setup, inputs = small(group)
     die = [POD[0], POD[3]._replace(pod=8)][group.rank]
     with pretend(folder, die), setup.buffer(group, "ascend", "sp") as ep:
-        assert len(fabrics(ep._engine._topology)) == 2
+        assert len(fabrics(ep._engine.topology)) == 2
         rounds.round_trip(ep, group, inputs)
 
 

@@ -96,7 +96,7 @@ def test_staged_rows_count_against_the_free_memory(folder):
 
 def test_hosts_without_the_fabrics_service_are_fabrics_of_their_own(group, folder):
     with pretend(folder, "cuda", Place(host=group.rank)), SETUP.buffer(group, "cuda", "tff") as ep:
-        assert len(fabrics(ep._engine._topology)) == 2
+        assert len(fabrics(ep._engine.topology)) == 2
         rounds.round_trip(ep, group, SETUP.inputs([3, 2]))
 
 

@@ -83,7 +83,7 @@ def test_an_nvlink_domain_that_fails_its_trial_falls_apart_into_hosts(group, fol
         with warns(group, f"^ubep goes between hosts over the network.*{SLURM}.*in host memory"):
             ep = SETUP.buffer(group, "cuda", "tff")
         with ep:
-            assert fabrics(ep._engine._topology) == [[0, 1], [2]]
+            assert fabrics(ep._engine.topology) == [[0, 1], [2]]
             check_round_trip(ep, group)
         with pytest.raises(ValueError, match="ranks 0 and 2 in one fabric"), warns(group, SLURM):
             rounds.Setup(6, topology=ubep.Topology.cluster(1, 3)).buffer(group, "cuda", "tff")

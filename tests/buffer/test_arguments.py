@@ -23,7 +23,7 @@ X, IDS = torch.zeros(3, 8, dtype=torch.bfloat16), torch.zeros(3, 2, dtype=torch.
 @pytest.mark.parametrize(
     ("changed", "error", "message"),
     [
-        ({"num_experts": 5}, ValueError, "num_experts=5 does not divide among 2 ranks; use 4 or 6"),
+        ({"num_experts": 2049}, ValueError, "num_experts=2049 is over the limit; use at most 2048"),
         ({"num_experts": 2050}, ValueError, "num_experts=2050 is over the limit; use at most 2048"),
         ({"hidden": 0}, ValueError, "hidden=0 must be at least 1"),
         ({"hidden": 8.0}, TypeError, "hidden=8.0 must be an integer"),

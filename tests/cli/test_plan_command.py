@@ -123,8 +123,10 @@ def test_bytes_match_a_count_token_by_token(plan, servers, lanes, experts):
     sizes = f"--servers {servers} --ranks-per-server {lanes} --experts {experts} --tokens 7 --hidden 5"
     ways = plan(f"--routing ids.npz --layer 1 {sizes} --json")["crossings"]
     sent = {name: np.zeros((servers, servers), int) for name in ways}
+    home = [rank for rank, held in enumerate(np.array_split(range(experts), ranks)) for _ in held]
+    home = home if experts >= ranks else [expert * ranks // experts for expert in range(experts)]
     for token, chosen in enumerate(ids[1]):
-        homes = [expert * ranks // experts for expert in chosen if expert >= 0]
+        homes = [home[expert] for expert in chosen if expert >= 0]
         for name, reached in (
             ("per_slot", [rank // lanes for rank in homes]),
             ("per_rank", [rank // lanes for rank in set(homes)]),

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from harness import forms
+from harness.placed import placed_round_trip
 from harness.rounds import PROTOCOLS, Setup, dispatch, on_device, round_trip
 
 import ubep
@@ -110,6 +111,12 @@ def columns_of_scales(group, backend, protocol):
             forms.dispatch(ep, group, inputs, form)
 
 
+def a_table_of_replicas(group, backend, protocol):
+    setup = Setup(31, top_k=16, max_tokens=200, placement=[[*range(30, 10, -1)], [*range(20)]])
+    with buffer(setup, group, backend, protocol) as ep:
+        placed_round_trip(ep, group, setup.inputs([200, 9]), forms.Form(), 1)
+
+
 def a_failed_call(group, backend, protocol):
     setup = Setup(num_experts=4, hidden=300)
     good, bad = setup.inputs([4, 4]), setup.inputs([4, 4])
@@ -148,6 +155,7 @@ KINDS = {
         one_worker_wraps_its_ring,
         rows_of_several_tiles,
         routing_of_several_tiles,
+        a_table_of_replicas,
     ],
     "simt-sim": [rows_of_sentinels_and_zeros, small, a_bad_id_among_many],
 }

@@ -210,6 +210,7 @@ void compute(const std::string& call) {
     if (call == "Adds") Adds(to, from, T(3), 512);
     if (call == "Muls") Muls(to, from, T(3), 512);
     if (call == "Mins") Mins(to, from, T(3), 512);
+    if (call == "ShiftRight") ShiftRight(to, from, T(3), 512);
     if (call == "Abs") Abs(to, from, 512);
     if (call == "Gather") Gather(to, from, ub<uint32_t>(2048, 512), 8, 512);
   };

@@ -288,8 +288,7 @@ def test_arithmetic(probe, dtype):
         "Muls": a * 3,
         "Mins": a.clamp(max=3),
     }
-    if dtype == "float32":
-        expected["Abs"] = a.abs()
+    expected |= {"Abs": a.abs()} if dtype == "float32" else {"ShiftRight": a >> 3}
     for call, result in expected.items():
         assert_same_numbers(through(probe, values, values.dtype, dtype, call), result)
 

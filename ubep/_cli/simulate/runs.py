@@ -52,6 +52,11 @@ def make_case(options: argparse.Namespace, ranks: int, tokens: int, usual_routin
     if experts % recorded:
         raise ValueError(f"--experts {experts} is no multiple of the recording's {recorded}; leave it out")
     top_k = routing.choose_top_k(options.top_k, recording, experts, min(routing.DEFAULT_TOP_K, experts))
+    if experts % ranks:
+        nearest = " or ".join(
+            str(count) for count in (experts // ranks * ranks, experts // ranks * ranks + ranks) if count
+        )
+        raise ValueError(f"num_experts={experts} does not divide among {ranks} ranks; use {nearest}")
     hidden = options.hidden or words.DEFAULT_HIDDEN
     shapes = check_shapes(ranks, experts, hidden, top_k, tokens, DTYPES[options.dtype])
     return Case(ranks, shapes, "int8" if options.quant else None, kind, options.seed)
