@@ -1,5 +1,6 @@
 """Which ranks serve a buffer and which experts they hold. Both may change while it lives."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable
@@ -8,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed import DistError
 
 from ubep import _log
 from ubep._bootstrap import addresses
+from ubep._bootstrap.notices import Card, Notices
 from ubep._bootstrap.processes import name_ranks
 from ubep._bootstrap.rescue import Meeting, Rescue
 from ubep._bootstrap.store import StoreChannel
@@ -49,9 +52,8 @@ class Service:
         self.held: list[Ints] = slots if table is None else list(table)  # by rank, the expert in each slot
         self._stats = np.zeros(self._num_ids + 1, np.int64), np.zeros(self.size, np.int64)
         self._counted: Any = 0, 0  # the part of the engine's that is in those
-        networks = group.on_every_rank(addresses.network, settings.timeout)
-        self._rescue = Rescue(group.rank, group.processes, len(set(networks)) == 1)
-        self._rescue.cards = group.on_every_rank(lambda: self._rescue.card, settings.timeout)
+        self._notices = _listen(group, settings.timeout)
+        self._rescue = Rescue(group.rank, group.processes, self._notices)
         engine.judge = _Judge(self._rescue, self.rank, self.members)
         if table is not None:
             engine.place(np.concatenate(self.held))
@@ -62,7 +64,15 @@ class Service:
             self.engine.check_can_place()
             return table
 
-        tables = self.group.on_every_rank(check, self.settings.timeout)
+        try:
+            tables = self.group.on_every_rank(check, self.settings.timeout)
+        except BaseException as error:
+            if self.group.out_of_step is None or self.engine.has_failed:
+                raise
+            # Some ranks may have taken the table.
+            cause = error if isinstance(error, CommError) else CommError("set_placement was interrupted")
+            failure = self.engine.fail(cause)
+            raise (failure if cause is error else error) from None
         require_same_table(tables, self.members)
         self._count()
         self.held = list(tables[0])
@@ -89,23 +99,25 @@ class Service:
         self.engine.check_open()
         if self.rank in named and not self.engine.has_failed:  # it leaves in good order
             self.engine.abandon(self._excluded())
-            return sorted(named.union(range(self.size)).difference(set(self.members) - named))
-        excluded, old = named.intersection(self.members), self.engine
-        if not old.has_failed:
-            self._count()
-        tried: list[list[int]] = []
+            return sorted(named | self._left_out())
+        excluded, old = named | self._left_out(), self.engine
+        with contextlib.suppress(CommError):
+            if not old.has_failed:
+                old.interrupt()  # a call that a device has queued may be waiting for a lost rank
+                self._count()
+        before, tried = self.members, list[list[int]]()
         while (meeting := self._meet(excluded)) is not None:
             old.abandon()
             try:
                 self._serve_with(meeting, old)
-            except CommError:  # the next meeting shows who else is lost
+            except (CommError, DistError):  # the next meeting shows who else is lost
                 if tried.count(meeting.members) == _RETRIES:
                     raise
                 tried.append(meeting.members)
                 continue
-            if unnamed := sorted(excluded - named):
+            if unnamed := sorted(excluded.intersection(before) - named):
                 _log.logger().warning("rank %d has also excluded %s", self.rank, name_ranks(unnamed))
-            return sorted(set(range(self.size)) - set(self.members))
+            return sorted(excluded)
         old.abandon(error := self._excluded())
         raise error
 
@@ -113,14 +125,17 @@ class Service:
         """A group of all but these ranks, in order. The buffer stays as it is."""
         if (meeting := self._meet(named := self._check_ranks(ranks))) is None:
             raise self._excluded()
-        self._rescue.end_epoch()
+        self._rescue.settle()
         if unnamed := sorted(named.difference(ranks)):
             raise CommError(f"{name_ranks(unnamed)} did not come; leave those out too", ranks=unnamed)
         return self._group_of(meeting)
 
     def close(self) -> None:
         self.engine.close()
-        self._rescue.close()
+        self._notices.close()
+
+    def _left_out(self) -> set[int]:
+        return set(range(self.size)).difference(self.members)
 
     def _check_ranks(self, ranks: Iterable[int]) -> set[int]:
         if not isinstance(ranks, Iterable):
@@ -128,16 +143,12 @@ class Service:
         return {whole_number("an excluded rank", rank, 0, self.size - 1) for rank in ranks}
 
     def _meet(self, excluded: set[int]) -> Meeting | None:
-        if deaf := [rank for rank in self.members if not self._rescue.cards[rank].port]:
+        if not self._notices.cards[self.rank].port:
             raise RuntimeError(
-                f"{name_ranks(deaf)} could open no socket at set-up, so the survivors cannot meet; "
-                "make the host's name resolve, or set GLOO_SOCKET_IFNAME"
+                "the ranks could not reach each other's sockets at set-up, so the survivors cannot meet; "
+                "open the hosts' ports to each other, and set GLOO_SOCKET_IFNAME to their interface"
             )
-        return (
-            None
-            if self.rank in excluded
-            else self._rescue.meet(self.members, excluded, self.settings.timeout)
-        )
+        return None if self.rank in excluded else self._rescue.meet(excluded, self.settings.timeout)
 
     def _group_of(self, meeting: Meeting) -> Group:
         return Group(StoreChannel(meeting.store, meeting.members.index(self.rank), len(meeting.members)))
@@ -161,15 +172,29 @@ class Service:
         )
         processes = group.processes
         processes.also_gone = lambda: [members.index(rank) for rank in self._rescue.lost_since(members)]
+        # A loss in `set_placement` may have left the ranks with different tables. Each knows what it holds.
+        rows = group.on_every_rank(lambda: self.held[self.rank], settings.timeout)
         engine = make_engine(group, settings)
+        for rank, row in zip(members, rows, strict=True):
+            self.held[rank] = row
         processes.also_gone, processes.outer_ranks = list, members
-        self._rescue.end_epoch()
+        self._rescue.settle()
         engine.remedy, engine.judge = old.remedy, _Judge(self._rescue, self.rank, members)
         engine.place(np.concatenate([self.held[rank] for rank in members]))
         self.group, self.engine, self.members, self._counted = group, engine, members, (0, 0)
 
     def _excluded(self) -> CommError:
         return _excluded(self.rank)
+
+
+def _listen(group: Group, timeout: float) -> Notices:
+    is_one_host = len(set(group.on_every_rank(addresses.network, timeout))) == 1
+    notices = Notices(group.rank, is_one_host)
+    notices.cards = group.on_every_rank(lambda: notices.card, timeout)
+    can_reach = all(card.port for card in notices.cards)
+    if not (can_reach and (is_one_host or all(group.on_every_rank(notices.reach_every_host, timeout)))):
+        notices.cards = [Card()] * group.size
+    return notices
 
 
 def _excluded(rank: int) -> CommError:

@@ -6,9 +6,13 @@ import multiprocessing
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from fakes.acl import npu, toolkit
@@ -21,6 +25,8 @@ from harness.rounds import Setup, on_device
 
 import ubep
 from ubep import _service
+from ubep._bootstrap import addresses
+from ubep._bootstrap.notices import Notices
 from ubep.backends.native._engine import NativeEngine
 
 # Experts 3 and 4 have one replica each.
@@ -223,14 +229,90 @@ def test_a_rank_leaves_in_good_order_and_a_later_loss_has_its_old_number():
     launch(in_good_order_and_then_killed, [2])
 
 
-def test_a_notice_without_the_secret_is_not_read(group):
-    with Setup(num_experts=2).buffer(group, "cpu", "sp") as ep:
-        rescue = ep._service._rescue
-        assert rescue.card.address == "127.0.0.1"
-        for text in (b'["wrong", "excluding", 1, 0, [0, 1], 1, 0]', b"\xff", b"7", b""):
-            with socket.create_connection(rescue.card[:2]) as connection:
+def test_a_notice_counts_with_the_secret_alone_however_slowly_it_comes():
+    notices = Notices(0, is_one_host=True)
+    assert notices.card.address == "127.0.0.1"
+    with socket.create_connection(notices.card[:2]) as slow:
+        for text in (b'["wrong", "news"]', b"\xff", b"7", b"[1, 2]", b""):
+            with socket.create_connection(notices.card[:2]) as connection:
                 connection.sendall(text)
-        assert not rescue.is_excluded()
+        slow.sendall(f'["{notices.card.secret}", '.encode())
+        assert notices.heard() == []
+        slow.sendall(b'"news"]')
+    assert notices.heard() == ["news"]
+    notices.close()
+
+
+def test_hosts_that_know_only_their_loopback_address_cannot_exclude_and_accuse_nobody(group):
+    with (
+        mock.patch.object(addresses, "network", return_value=str(group.rank)),
+        mock.patch.object(addresses, "own", return_value="127.0.1.1"),
+        Setup(num_experts=2).buffer(group, "cpu", "sp") as ep,
+    ):
+        with pytest.raises(RuntimeError, match="set GLOO_SOCKET_IFNAME"):
+            ep.exclude([1 - group.rank])
+        assert ep._service._notices.tell([0, 1]) == set()
+
+
+def lost_in_set_placement(group):
+    """Rank 2 alone misses the new table, and after that a loss must keep its old number."""
+    ep, moved = make(group, "cpu"), [[4, 3], [2, 0], [1, 0], [3, 4]]
+    if group.rank == 0:
+        mock.patch.object(_service, "require_same_table", side_effect=lambda *_: lose()).start()
+    ep.set_placement(moved)
+    if group.rank == 2:
+        ep._service.held = list(np.array(TABLE))
+    ep.exclude([0])
+    assert ep.placement.tolist() == [[-1, -1], moved[1], TABLE[2], moved[3]]
+    check_service(ep, group, [0])
+    ep.group.all_gather(None)
+    if group.rank == 3:
+        lose()
+    with pytest.raises(ubep.CommError, match="rank 3 has exited") as caught:
+        ep.set_placement(TABLE)
+    assert ep.exclude(caught.value.ranks) == [0, 3]
+    check_service(ep, group, [0, 3])
+    finish(ep)
+
+
+def test_after_a_loss_in_set_placement_each_rank_serves_what_it_holds():
+    launch(lost_in_set_placement, [0, 3])
+
+
+def exclude_ends_on_one_rank_only(group):
+    ep, make_engine = make(group, "cpu"), _service.make_engine
+
+    def fails_once(*given):
+        engine = make_engine(*given)
+        mock.patch.stopall()
+        time.sleep(0.2)
+        engine.close()
+        if group.rank == 2:
+            lose()
+        raise ubep.CommError("its last step failed")
+
+    if group.rank in (1, 2):
+        mock.patch.object(_service, "make_engine", fails_once).start()
+    ep.exclude([3])
+    if group.rank == 0:
+        error = serve_until_it_fails(ep, group)
+        assert error.ranks == [2], error
+        ep.exclude(error.ranks)
+    if group.rank != 3:
+        check_service(ep, group, [2, 3])
+        finish(ep)
+
+
+def test_a_rank_that_has_left_exclude_joins_those_that_try_again():
+    launch(exclude_ends_on_one_rank_only, [2])
+
+
+def test_the_example():
+    subprocess.run(
+        [sys.executable, Path(__file__).parents[2] / "examples/survive.py", "--ranks", "2"],
+        check=True,
+        timeout=100,
+    )
 
 
 def masks_under_deep_ep(group, at):

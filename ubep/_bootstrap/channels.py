@@ -16,7 +16,7 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 from ubep import _log
 from ubep._bootstrap import waiting
 from ubep._bootstrap.processes import Processes, name_ranks
-from ubep._errors import CommError
+from ubep._errors import CommError, as_loss
 
 SETUP_TIMEOUT = 600.0
 
@@ -25,7 +25,8 @@ class Deadline:
     """Ends a step that lacks a rank: soon if that has died, and after `if_stopped` if it is stopped."""
 
     def __init__(self, channel: Channel, where: str, timeout: float, if_stopped: float = math.inf) -> None:
-        self._rank, self._processes, self._where = channel.rank, channel.processes, where
+        self._processes, self._where = channel.processes, where
+        self._rank = self._processes.outer(channel.rank)
         self._start, self._timeout, self._if_stopped = time.monotonic(), timeout, min(timeout, if_stopped)
         self.all_came = False  # so a rank may have finished the step, and exited
         self._warned = False
@@ -37,12 +38,11 @@ class Deadline:
         if (waited := time.monotonic() - self._start - slack) < waiting.SLICE:
             return
         if not self.all_came and (gone := self._processes.gone()):
-            raise CommError(
-                f"{self._processes.name(gone[:1])} is gone: rank {self._rank} was in {self._where}, but "
-                f"rank {gone[0]} has exited; make a new group of the ranks that are left",
-                ranks=gone[:1],
-                phase=self._where,
+            text = (
+                f"{self._processes.name(gone[:1])} is gone: rank {self._rank} was in {self._where}, but rank "
+                f"{self._processes.outer(gone[0])} has exited; make a new group of the ranks that are left"
             )
+            self._raise(text, gone[:1])
         if waited > _log.LONG_WAIT and not self._warned:
             self._warned, names = True, self._processes.name(missing()) or "the other ranks"
             _log.logger().warning(
@@ -59,9 +59,12 @@ class Deadline:
 
     def _give_up(self, seconds: float, ranks: Sequence[int], why: str) -> NoReturn:
         lead = f"{self._processes.name(ranks)} stayed silent for {seconds:g} s: " * bool(ranks)
-        names = name_ranks(ranks) if ranks else "the other ranks"
+        names = name_ranks([*map(self._processes.outer, ranks)]) if ranks else "the other ranks"
         text = f"{lead}rank {self._rank} waited {seconds:g} s in {self._where} for {names}; {why}"
-        raise CommError(text, ranks=ranks, phase=self._where)
+        self._raise(text, ranks)
+
+    def _raise(self, text: str, ranks: Sequence[int]) -> NoReturn:
+        raise as_loss(CommError(text, ranks=map(self._processes.outer, ranks), phase=self._where))
 
 
 class Channel(Protocol):

@@ -1,19 +1,11 @@
 """How a buffer's ranks agree on who is lost, and meet again without them.
 
-The group's own channel may have gone with a rank, as a store does with rank 0. So each rank listens on a
-socket of its own, which no thread serves. A notice is one short connection. It waits in the kernel for a rank
-that is busy or stopped, and the socket of a rank that has died refuses it.
+The group's own channel may have gone with a rank, as a store does with rank 0, so this uses notices alone.
+Ranks keep the numbers of the buffer's first group, and every notice names all that are excluded so far.
 """
 
-import contextlib
-import json
-import secrets
-import socket
-import threading
 import time
-import weakref
 from collections.abc import Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -21,29 +13,20 @@ from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-
 
 from ubep._bootstrap import addresses, waiting
 from ubep._bootstrap.channels import SETUP_TIMEOUT
+from ubep._bootstrap.notices import Notices
 from ubep._bootstrap.processes import Processes
 
-# Seconds: for ranks that were lost together to show; between two probes; and for one connection.
+# Seconds: for ranks that were lost together to show; between two probes at first; and to reach a store.
 _SETTLING = _PROBE_PERIOD = 0.5
-_CONNECTING = 1.0
-_MOST_NOTICE_BYTES = 8192
-_FAILED, _VERDICT, _EXCLUDING, _PROBE = "failed", "verdict", "excluding", "probe"
-
-
-class Card(NamedTuple):
-    """Where a rank listens, and the word without which it reads no notice. It has no port if it cannot."""
-
-    address: str = ""
-    port: int = 0
-    secret: str = ""
+_CONNECTING = 10.0
+_FAILED, _VERDICT, _EXCLUDING = "failed", "verdict", "excluding"
 
 
 class _Notice(NamedTuple):
     kind: str
     sender: int
-    epoch: int  # the exclusions so far
     ranks: list[int]
-    attempt: int = 0
+    attempt: int  # at a meeting; in the other kinds, the last that succeeded
     store_port: int = 0
 
 
@@ -53,142 +36,119 @@ class Meeting(NamedTuple):
 
 
 class Rescue:
-    """Its ranks are those of the buffer's first group. `cards` must be set before any other use."""
-
-    def __init__(self, rank: int, processes: Processes, is_one_host: bool) -> None:
-        self._rank, self._processes, self.cards = rank, processes, list[Card]()
-        self._notices, self._lock = list[_Notice](), threading.Lock()
-        self._epoch = self._attempt = 0
+    def __init__(self, rank: int, processes: Processes, notices: Notices) -> None:
+        self._rank, self._processes, self._notices = rank, processes, notices
+        self._attempt = self._settled = 0
+        self._began = self._probed_at = 0.0
         self._server: TCPStore | None = None
-        self.card, self._listener = Card(), None
-        with contextlib.suppress(OSError):  # a buffer on one host needs no network until it loses a rank
-            address = addresses.LOOPBACK if is_one_host else addresses.own()
-            self._listener = listener = addresses.listen(address)
-            listener.setblocking(False)
-            weakref.finalize(self, listener.close)
-            self.card = Card(address, listener.getsockname()[1], secrets.token_hex(16))
-
-    def close(self) -> None:
-        if self._listener is not None:
-            self._listener.close()
 
     def is_excluded(self) -> bool:
-        return any(self._rank in each.ranks for each in self._heard(_EXCLUDING))
+        return any(each.kind == _EXCLUDING and self._rank in each.ranks for each in self._heard())
 
     def verdict(self, members: Collection[int], suspects: list[int]) -> list[int]:
         """The ranks at fault, as every survivor will find them. A rank that says it has failed is alive."""
         end, lost = time.monotonic() + _SETTLING, set[int]()
-        if not self._heard(_VERDICT):
-            lost = self._tell(members, _FAILED, suspects)
-        while not (verdicts := self._heard(_VERDICT)):
-            failed = {each.sender: each.ranks for each in self._heard(_FAILED)} | {self._rank: suspects}
+        if not self._news(_VERDICT):
+            lost = self._tell(members, _FAILED, suspects, self._settled)
+        while not (verdicts := self._news(_VERDICT)):
+            told = (each for each in self._news(_FAILED) + self._news(_EXCLUDING) if each.sender in members)
+            failed = {each.sender: each.ranks for each in told} | {self._rank: suspects}
             lost |= {*self._processes.dead(), *self._processes.stopped()}
             if (unheard := set(members) - lost - set(failed)) and time.monotonic() < end:
                 time.sleep(0.01)
                 continue
-            lost = lost.union(self._tell(unheard, _PROBE), *failed.values()).intersection(members)
-            self._tell(members, _VERDICT, ranks := sorted(lost - set(failed)) or suspects)
+            lost = lost.union(self._notices.tell(unheard), *failed.values()).intersection(members)
+            if ranks := sorted(lost - set(failed)) or suspects:
+                self._tell(members, _VERDICT, ranks, self._settled)
             return ranks
         return verdicts[0].ranks
 
-    def meet(self, members: Collection[int], excluded: set[int], timeout: float) -> Meeting | None:
+    def meet(self, excluded: set[int], timeout: float) -> Meeting | None:
         """Of the ranks that stay, or None if this one is excluded. `excluded` gains all that the others name.
 
-        So it does those that die meanwhile, or stay away for too long. A meeting may be tried again.
+        So it does those that die meanwhile, or stay away for too long. Call `settle`, or meet again.
         """
         self._attempt += 1
-        began, probed_at, told = time.monotonic(), time.monotonic(), None
+        ranks, told, self._began = range(len(self._notices.cards)), None, time.monotonic()
         while not self.is_excluded():
-            latest = {each.sender: each for each in self._heard(_EXCLUDING) if each.sender not in excluded}
+            latest = {each.sender: each for each in self._news(_EXCLUDING) if each.sender not in excluded}
             self._attempt = max([self._attempt, *(each.attempt for each in latest.values())])
             excluded.update(self._processes.dead(), *(each.ranks for each in latest.values()))
-            excluded.intersection_update(members)
             staying, state = (
-                [each for each in members if each not in excluded],
+                [each for each in ranks if each not in excluded],
                 (sorted(excluded), self._attempt),
             )
+            port = self._serve() if staying[0] == self._rank else 0
+            agree = {self._rank, *(rank for rank, each in latest.items() if each[2:4] == state)}
             if state != told:
-                port = self._serve() if staying[0] == self._rank else 0
-                excluded |= self._tell(members, _EXCLUDING, *(told := state), port)
-                continue
-            agree = {self._rank, *(rank for rank, each in latest.items() if each[3:5] == state)}
-            if not (missing := set(staying) - agree):
-                port = self._serve() if staying[0] == self._rank else latest[staying[0]].store_port
-                if (store := self._connect(staying, port)) is not None:
-                    return Meeting(staying, store)
-            elif (now := time.monotonic()) - probed_at > _PROBE_PERIOD:
-                probed_at, stopped = now, missing.intersection(self._processes.stopped())
-                excluded |= self._tell(missing, _PROBE) | (stopped if now - began > timeout else set())
-                excluded |= missing if now - began > max(2 * timeout, SETUP_TIMEOUT / 5) else set()
-            time.sleep(0.005)
+                excluded |= self._tell(ranks, _EXCLUDING, *(told := state), port)
+            elif missing := set(staying) - agree:
+                excluded |= self._probe(staying, missing) | self._overdue(missing, timeout)
+                time.sleep(0.005)
+            elif (store := self._connect(staying, port or latest[staying[0]].store_port)) is not None:
+                return Meeting(staying, store)
         return None
 
-    def lost_since(self, members: Collection[int]) -> list[int]:
+    def lost_since(self, members: list[int]) -> list[int]:
         """Those of a meeting that have died or been named since, which may be on any host."""
-        named = (each.ranks for each in self._heard(_EXCLUDING) if each.sender in members)
-        return sorted(self._tell(members, _PROBE).union(*named).intersection(members))
+        named = (each.ranks for each in self._news(_EXCLUDING) if each.sender in members)
+        return sorted(self._probe(members, members).union(*named).intersection(members))
 
-    def end_epoch(self) -> None:
-        self._epoch, self._attempt = self._epoch + 1, 0
+    def settle(self) -> None:
+        self._settled = self._attempt
+
+    def _probe(self, members: list[int], unheard: Collection[int]) -> set[int]:
+        """Ever more rarely, and only to and from the first rank: a stopped one holds only a few thousand."""
+        if (now := time.monotonic()) - self._probed_at < max(_PROBE_PERIOD, (now - self._began) / 8):
+            return set()
+        self._probed_at = now
+        return self._notices.tell(unheard if members[0] == self._rank else members[:1])
+
+    def _overdue(self, missing: set[int], timeout: float) -> set[int]:
+        """A live rank may yet have to wait out its own timeout, in a call or in a set-up."""
+        waited = time.monotonic() - self._began
+        if waited > max(2 * timeout, SETUP_TIMEOUT / 5):
+            return missing
+        return missing.intersection(self._processes.stopped()) if waited > timeout else set()
 
     def _serve(self) -> int:
         if self._server is None:
-            listener = addresses.listen(self.card.address)
+            listener = addresses.listen(address := self._notices.card.address)
             self._server = TCPStore(
-                self.card.address, listener.getsockname()[1], is_master=True, wait_for_workers=False,
+                address, listener.getsockname()[1], is_master=True, wait_for_workers=False,
                 timeout=timedelta(seconds=SETUP_TIMEOUT), master_listen_fd=listener.detach(),
             )  # fmt: skip
         return self._server.port
 
     def _connect(self, members: list[int], port: int) -> Store | None:
         """None if its server is lost first."""
-        card, limit = self.cards[members[0]], timedelta(seconds=SETUP_TIMEOUT)
+        card = self._notices.cards[members[0]]
 
         def connect() -> Store:
-            store = TCPStore(card.address, port, timeout=timedelta(seconds=10 * _CONNECTING))
-            store.set_timeout(limit)
+            if members[0] == self._rank and self._server is not None:
+                return self._server
+            store = TCPStore(card.address, port, timeout=timedelta(seconds=_CONNECTING))
+            store.set_timeout(timedelta(seconds=SETUP_TIMEOUT))
             return store
 
         def watch(_: float) -> None:
-            if self.lost_since(members[:1]):
+            if members[0] in self.lost_since(members):
                 raise RuntimeError
 
         try:
-            is_server = members[0] == self._rank and self._server is not None
-            store = self._server if is_server else waiting.wait(waiting.start(connect), watch)
+            store = waiting.wait(waiting.start(connect), watch)
         except RuntimeError:
             self._attempt += 1
             return None
-        assert store is not None
-        return PrefixStore(f"{card.secret}/{self._epoch}/{self._attempt}/{hash(tuple(members))}", store)
+        return PrefixStore(f"{card.secret}/{self._attempt}/{hash(tuple(members))}", store)
 
-    def _tell(self, ranks: Iterable[int], kind: str, named: Iterable[int] = (), *rest: int) -> set[int]:
-        """Returns those that refuse."""
-        notice = _Notice(kind, self._rank, self._epoch, list(named), *rest)
+    def _tell(self, ranks: Iterable[int], kind: str, named: list[int], *rest: int) -> set[int]:
+        return self._notices.tell(ranks, _Notice(kind, self._rank, named, *rest))
 
-        def refuses(rank: int) -> bool:
-            card = self.cards[rank]
-            try:
-                with socket.create_connection(card[:2], _CONNECTING) as connection:
-                    connection.sendall(json.dumps([card.secret, *notice]).encode())
-            except OSError as error:
-                return isinstance(error, ConnectionRefusedError)
-            return False
+    def _heard(self) -> list[_Notice]:
+        return [_Notice(*each) for each in self._notices.heard()]
 
-        others = [rank for rank in ranks if rank != self._rank and self.cards[rank].port]
-        with ThreadPoolExecutor(32, "ubep-wait") as pool:
-            return {rank for rank, is_gone in zip(others, pool.map(refuses, others), strict=True) if is_gone}
-
-    def _heard(self, kind: str) -> list[_Notice]:
-        with self._lock, contextlib.suppress(OSError):  # no more are waiting
-            while self._listener is not None:
-                self._read(self._listener.accept()[0])
-        return [each for each in self._notices if (each.kind, each.epoch) == (kind, self._epoch)]
-
-    def _read(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError, ValueError, TypeError, RecursionError):
-            connection.settimeout(_CONNECTING / 4)
-            with connection.makefile("rb") as file:
-                secret, *fields = json.loads(file.read(_MOST_NOTICE_BYTES))
-            if secrets.compare_digest(secret, self.card.secret) and fields[0] != _PROBE:
-                self._notices.append(_Notice(*fields))
+    def _news(self, kind: str) -> list[_Notice]:
+        """Since the last meeting that succeeded here. It may have failed elsewhere."""
+        first = self._settled + (kind == _EXCLUDING)
+        return [each for each in self._heard() if each.kind == kind and each.attempt >= first]

@@ -14,7 +14,7 @@ from torch.distributed import DistError, PrefixStore, Store  # type: ignore[attr
 from ubep._bootstrap import waiting
 from ubep._bootstrap.channels import Channel, Deadline
 from ubep._bootstrap.processes import Processes, uptime
-from ubep._errors import CommError
+from ubep._errors import CommError, as_loss
 
 _STORE_VALUE_BYTES = 4 << 20  # TCPStore drops the connection on a value over 8 MiB.
 _PROCESS = secrets.token_hex(8)
@@ -46,11 +46,11 @@ class StoreChannel:
             exchange = waiting.start(lambda: self._exchange(payload, deadline))
             return waiting.wait(exchange, lambda _: deadline.check(slack=1.0))
         except DistError as error:
-            raise CommError(
+            text = (
                 f"rank {self.rank} lost torch.distributed's store in all_gather; "
-                f"the process that serves it (rank 0 or torchrun) may have ended: {error}",
-                phase="all_gather",
-            ) from error
+                f"the process that serves it (rank 0 or torchrun) may have ended: {error}"
+            )
+            raise as_loss(CommError(text, phase="all_gather")) from error
         finally:
             deadline.expire()
 

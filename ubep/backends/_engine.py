@@ -148,6 +148,10 @@ class Engine(abc.ABC):
         if not isinstance(self._refusal, CommError | None):
             self._refuse()
 
+    def fail(self, error: CommError) -> Exception:
+        """For what its owner has found."""
+        return self._failed(error)
+
     def abandon(self, refusal: CommError | None = None) -> None:
         """Close it with no peer's help. Calls then raise the `refusal`, or else its failure."""
         refusal = refusal or (self._refusal if isinstance(self._refusal, CommError) else None)

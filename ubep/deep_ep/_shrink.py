@@ -97,10 +97,10 @@ class Shrinking(LowLatency):
             raise RuntimeError(
                 "a graph cannot capture the calls of a buffer with enable_shrink=True; run them eagerly"
             )
-        begun, results = self._done, list[T]()
+        begun, results, must_exclude = self._done, list[T](), self._masked != self._excluded
         while True:
             try:
-                if self._masked != self._excluded and self._exclude() > begun:
+                if must_exclude and self._exclude() > begun:
                     return results[-1]
                 self._done = begun
                 ep, result = attempt()
@@ -112,6 +112,7 @@ class Shrinking(LowLatency):
                 if not is_loss(error):
                     raise
                 self._masked.update(error.ranks)
+                must_exclude = True
 
     def _exclude(self) -> int:
         """Returns the calls whose results every survivor has."""
