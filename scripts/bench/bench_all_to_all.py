@@ -16,10 +16,10 @@ ROW_BYTES = 4096
 class Unknown(dist.ProcessGroup):
     """Gloo as a library that ubep does not know. It then makes torch's own call, as it does over NCCL."""
 
-    def alltoall_base(self, *given: Any) -> Any:  # type: ignore[override]
+    def alltoall_base(self, *given: Any) -> Any:
         return dist.distributed_c10d._get_default_group().alltoall_base(*given)
 
-    all_to_all_single = alltoall_base
+    all_to_all_single = alltoall_base  # type: ignore[assignment]
 
 
 def measure(group: Any, rows: int) -> list[float]:
@@ -42,7 +42,7 @@ def main() -> None:
     lines = [
         "| KiB for each rank | torch, us | ubep, ending in torch's call | ubep over Gloo |\n|--:|--:|--:|--:|"
     ]
-    unknown = Unknown(dist.get_rank(), dist.get_world_size())  # type: ignore[call-overload]
+    unknown = Unknown(dist.get_rank(), dist.get_world_size())  # type: ignore[call-arg]
     for rows in (1, 64, 256, 2048):
         (theirs, handed_on), (plain, checked) = measure(unknown, rows), measure(None, rows)
         lines.append(f"| {rows * 4:,} | {plain:,.0f} | {handed_on / theirs:.2f} | {checked / plain:.2f} |")

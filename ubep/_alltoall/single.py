@@ -25,8 +25,10 @@ from ubep.scheduler._route import ROUTES, check_route
 from ubep.scheduler._topology import Topology, check_topology, fabrics
 
 _exchanges: weakref.WeakKeyDictionary[Any, Exchanges] = weakref.WeakKeyDictionary()
-# By device, topology and route, what an earlier call has found: its keywords, or None for torch's own call.
-_ways: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], Keywords | None]] = weakref.WeakKeyDictionary()
+# By device, topology and route, an earlier call's keywords, or None for torch's own call, and the ranks.
+_ways: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], tuple[Keywords | None, int]]] = (
+    weakref.WeakKeyDictionary()
+)
 _TORCHS_OPTIONS = dist.distributed_c10d.AllToAllOptions(), dist.distributed_c10d.AllToAllOptions()
 _TORCHS_OPTIONS[False].asyncOp = False
 
@@ -114,12 +116,18 @@ def all_to_all_single(
     if matrix is None and not is_traced() and are_usual(output, input):
         # The checks and the choice would take longer than a small exchange does.
         try:
-            known = dist.group.WORLD if group is None else group
-            keywords, size = _ways[known][input.device, topology, route], place_in(known)[2]  # type: ignore[index]
+            known: Any = dist.group.WORLD if group is None else group
+            keywords, size = _ways[known][input.device, topology, route]
             received, sent = _usual_split(output, splits[0], size), _usual_split(input, splits[1], size)
         except (KeyError, TypeError, ValueError):
             pass
         else:
+            if keywords is None and not async_op and output.dim() > 1 and input.dim() > 1:
+                # A matrix of bytes keeps its rows, and so its split sizes.
+                arrivals, leaving = output.view(torch.uint8), input.view(torch.uint8)
+                if work := known.alltoall_base(arrivals, leaving, received, sent, _TORCHS_OPTIONS[False]):
+                    work.wait()
+                return None
             transfer = Transfer(
                 output, input, _in_bytes(output, received, size), _in_bytes(input, sent, size)
             )
@@ -169,7 +177,7 @@ def _check_and_run(tensors: Any, splits: Any, group: Any, async_op: bool, given:
             _log.decision(rank, "all_to_all_single is torch's own call")
         module = stream_module(input.device)
         if not (module and module.is_current_stream_capturing()):
-            ways[way] = None
+            ways[way] = None, size
         return isolated(_torchs_call)(transfer, splits, group, async_op)
     check_route(route, topology := topology or state.topology)
     if route == "fast" and not state.can_plan and len(fabrics(topology)) > 1:
@@ -177,7 +185,7 @@ def _check_and_run(tensors: Any, splits: Any, group: Any, async_op: bool, given:
             "route='fast' needs FAST's planner, which is not built on every rank; use route='auto'"
         )
     if not stream_module(input.device):  # elsewhere a capture changes the choice
-        ways[way] = Keywords.of(route, topology, None)
+        ways[way] = Keywords.of(route, topology, None), size
     return _run(state, transfer, Keywords.of(route, topology, known), async_op)
 
 

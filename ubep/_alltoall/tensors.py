@@ -41,7 +41,8 @@ def are_usual(output: Any, input: Any) -> bool:
             first and second and (first + output.nbytes <= second or second + input.nbytes <= first)
             and output.is_contiguous() and input.is_contiguous() and output.dim() and input.dim()
             and not (output.is_neg() or input.is_neg() or output.requires_grad or input.requires_grad)
-            and not (output.is_nested or input.is_nested) and output.device == input.device
+            and output.stride(-1) == input.stride(-1) == 1 and output.device == input.device
+            and not (output.is_nested or input.is_nested)
         )  # fmt: skip
     except RuntimeError:  # one has no storage
         return False
