@@ -92,6 +92,25 @@ def test_a_graph_replays_the_fixed_route_with_other_routing(group):
                 assert_same_numbers(out, wanted)
 
 
+@pytest.mark.ranks(4)
+def test_a_graph_of_the_fixed_route_sees_a_new_table_or_refuses_it(group):
+    table = torch.arange(8).view(4, 2)
+    given = own(group, inputs := FIXED.inputs(TOKENS))
+    inputs.ids = [7 - each for each in inputs.ids]
+    with pretend("nccl") as device:
+        with together(group, FIXED.buffer(group, "cpu", "sp")) as ep:
+            captured(device, ep, *given)
+            with pytest.raises(ValueError, match="would not see one; make the buffer with placement="):
+                ep.set_placement(table)
+        with together(group, dataclasses.replace(FIXED, placement=table).buffer(group, "cpu", "sp")) as ep:
+            replay, got, _, _ = captured(device, ep, *given)
+            ep.set_placement(7 - table)
+            replay()
+            ep.synchronize()
+            form = Form(weighted=True)
+            forms.check(got, forms.expect(ep, group, inputs, form, inputs.xs), form)
+
+
 def until_it_raises(ep):
     for _ in range(600):
         ep.synchronize()
@@ -123,6 +142,17 @@ def test_fabrics_that_combine_different_handles_get_no_sums(group):
         with pytest.raises(
             ubep.CommError, match=r"its call 3 is the combine of dispatch . .* dispatch . with"
         ):
+            until_it_raises(ep)
+
+
+@pytest.mark.ranks(4)
+def test_a_handle_that_no_longer_matches_the_hosts_copy_gives_no_sums(group):
+    with pretend("nccl"), together(group, SETUP.buffer(group, "cpu", "sp")) as ep:
+        x, ids, weights = own(group, SETUP.inputs([4] * 4))
+        got, other = ep.dispatch(x, ids), ep.dispatch(x, 7 - ids)
+        got.handle._routing.copy_(other.handle._routing)
+        with pytest.raises(ubep.CommError, match="routing has been overwritten"):  # noqa: PT012
+            assert ep.combine(got.x, got.handle, weights).isnan().all()
             until_it_raises(ep)
 
 

@@ -95,15 +95,19 @@ def test_staged_rows_count_against_the_free_memory(folder):
 
 
 def test_hosts_without_the_fabrics_service_are_fabrics_of_their_own(group, folder):
-    with pretend(folder, "cuda", Place(host=group.rank)), SETUP.buffer(group, "cuda", "tff") as ep:
+    with pretend(folder, "cuda", Place(host=group.rank)) as cuda, SETUP.buffer(group, "cuda", "tff") as ep:
         assert len(fabrics(ep._engine.topology)) == 2
-        rounds.round_trip(ep, group, SETUP.inputs([3, 2]))
+        # torch's operators read what the kernels return. A GPU queues them; here they run at once.
+        run = ep._engine._inner._run
+        with mock.patch.object(ep._engine._inner, "_run", lambda call: (run(call), cuda.synchronize())):
+            rounds.round_trip(ep, group, SETUP.inputs([3, 2]))
 
 
 @pytest.mark.parametrize(("vendor", "protocol"), [*(("cuda", each) for each in PROTOCOLS), ("rocm", "tff")])
 def test_the_suites_test_of_graphs(group, folder, vendor, protocol):
     with on("nvlink", group, folder, vendor):
         test_graphs.test_a_captured_round_trip_replays_with_new_contents(group, vendor, protocol)
+        test_graphs.test_a_graph_sees_a_table_that_came_after_it(group, vendor)
 
 
 def test_close_waits_for_calls_on_two_streams_and_for_a_late_peer(group, folder):

@@ -87,9 +87,8 @@ class NetworkedEngine(Engine):
         self._host, self._streams = Host(device), stream_module(device)
         self._choices: Ints | None = None
         self._finished: Any = None  # the event behind the last call
-        self._pending: tuple[Crossing, Callable[[], Tensor | None]] | None = (
-            None  # a started call, and its wait
-        )
+        # A started call, and its wait.
+        self._pending: tuple[Crossing, Callable[[], Tensor | None]] | None = None
         self._failing, self._fault = threading.RLock(), cast(Fault | None, None)
         self._report: Callable[[str], None] = lambda _: None
         self._sentry: Sentry | None = None
@@ -216,9 +215,9 @@ class NetworkedEngine(Engine):
         """Each slot's replica, by the one read of a dispatch."""
         ids, num_ids = self._host.read(masked_ids(call)), self.plan.num_ids
         mistake = headers.bad_id(ids, call, num_ids)
-        return ids if self._choices is None else choose(
-            self._choices, num_ids, ids, self._peers.call
-        ), mistake
+        if self._choices is not None:
+            ids = choose(self._choices, num_ids, ids, self._peers.call)
+        return ids, mistake
 
     def _here(self) -> Fault:
         peers, rank = self._peers, self.plan.rank
