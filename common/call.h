@@ -124,13 +124,14 @@ class Call {
     if (waited < period) return true;
     const uint32_t abort_flag = read_word(context.status + uint64_t(abort_flag_offset(plan)));
     if (abort_flag != 0) return fail({owner_of(abort_flag), phase, position_of(abort_flag), 0, 0});
-    if (peer == plan.rank || now - heartbeats_at_ < period) return true;
+    const uint32_t tick = uint32_t(now >> kTickBits);
+    if (peer == plan.rank || tick - heartbeats_at_ < uint32_t(period >> kTickBits)) return true;
     if (waited >= plan.warning_ns && !warned_) {
       warned_ = true;
       compose({UBEP_TIMEOUT, phase, peer, waited, 0});
       tell_host(kStatusLongWait);
     }
-    heartbeats_at_ = now;
+    heartbeats_at_ = tick;
     send_heartbeats();
     return true;
   }
@@ -187,6 +188,9 @@ class Call {
   }
 
  private:
+  // Heartbeats are timed in ticks of about a microsecond, which may wrap. That spares a GPU a register.
+  static constexpr int kTickBits = 10;
+
   struct ErrorWords {
     uint32_t even, odd;
   };
@@ -311,8 +315,8 @@ class Call {
 
   Words tables_{}, head_{};
   uint64_t number_ = 0;
-  int64_t stalled_at_ = 0, heartbeats_at_ = 0;
-  uint32_t polls_ = 0;
+  int64_t stalled_at_ = 0;
+  uint32_t polls_ = 0, heartbeats_at_ = 0;
   Fault fault_{};
   int finder_ = -1;
   bool stalled_ = false, warned_ = false;

@@ -95,12 +95,9 @@ def test_staged_rows_count_against_the_free_memory(folder):
 
 
 def test_hosts_without_the_fabrics_service_are_fabrics_of_their_own(group, folder):
-    with pretend(folder, "cuda", Place(host=group.rank)) as cuda, SETUP.buffer(group, "cuda", "tff") as ep:
+    with pretend(folder, "cuda", Place(host=group.rank)), SETUP.buffer(group, "cuda", "tff") as ep:
         assert len(fabrics(ep._engine.topology)) == 2
-        # torch's operators read what the kernels return. A GPU queues them; here they run at once.
-        run = ep._engine._inner._run
-        with mock.patch.object(ep._engine._inner, "_run", lambda call: (run(call), cuda.synchronize())):
-            rounds.round_trip(ep, group, SETUP.inputs([3, 2]))
+        rounds.round_trip(ep, group, SETUP.inputs([3, 2]))
 
 
 @pytest.mark.parametrize(("vendor", "protocol"), [*(("cuda", each) for each in PROTOCOLS), ("rocm", "tff")])

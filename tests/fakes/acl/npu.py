@@ -10,6 +10,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+from fakes import relays
 
 from ubep.backends import _registry
 from ubep.backends.native import _library, _teardown
@@ -138,6 +139,7 @@ def install(folder, die):
     held, data_ptr = npu.held, torch.Tensor.data_ptr
     hold = lambda tensor: held.append(tensor) or data_ptr(tensor)  # noqa: E731
     stack.enter_context(mock.patch.object(torch.Tensor, "data_ptr", hold))
+    stack.enter_context(relays.awaited_by(npu))
     return npu, stack
 
 

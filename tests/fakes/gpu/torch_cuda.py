@@ -8,6 +8,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+from fakes import relays
 
 from ubep.backends import _reach, _registry, _runtimes
 from ubep.backends.native import _library, _teardown
@@ -153,6 +154,7 @@ def pretend(folder, backend, place, keeps=False):
         mock.patch.object(_reach, "_mapped", {}),
         mock.patch.object(torch.Tensor, "record_stream"),
         mock.patch.object(torch.Tensor, "data_ptr", lambda tensor: held.append(tensor) or data_ptr(tensor)),
+        relays.awaited_by(cuda),
     ):
         yield cuda
     assert fake.refusals() == b""
