@@ -92,6 +92,8 @@ ubep_buffer* set_up(Job& job, int rank) {
                        kTokens,
                        UBEP_FP32,
                        job.protocol,
+                       kExperts,  // ids
+                       0,         // words of choices
                        64,
                        8,
                        bsp ? 0 : job.block_bytes,
@@ -99,6 +101,7 @@ ubep_buffer* set_up(Job& job, int rank) {
                        0,
                        64,                            // lent rows
                        job.block_bytes == 0 ? 1 : 2,  // header parts
+                       0,                             // band tokens
                        3,
                        bsp ? 3 : 1,
                        bsp ? 0 : 1,
