@@ -56,8 +56,8 @@ class Warp {
   // The rest is for the running lane.
   int lane() const { return lane_; }
   Place place() const { return place_; }
-  // The simulator is slow, and what a kernel does about a long wait is not to be counted.
-  int64_t clock_ns() { return world_.clock_ns() / (round_trips_ ? 1000 : 1); }
+  // The simulator's ranks are seconds apart, and what a kernel does about a late peer is not to be counted.
+  int64_t clock_ns() { return world_.clock_ns() / (round_trips_ ? 1'000'000 : 1); }
   uint64_t join(Collective collective, Where where, uint64_t argument = 0);
   void start_round_trip() {
     if (round_trips_) round_trips_->start();
