@@ -147,6 +147,7 @@ class NativeEngine(Engine):
                 constants.UBEP_REPORT, stats := self.outputs.empty[torch.int64](slots + plan.num_ranks)
             )
             counted = stats.cpu().numpy()
+        counted[slots + plan.rank] = 0  # the leader also waits for its own rank's workers
         return counted[: plan.num_local_experts], counted[slots:]
 
     def _copy(self, operation: int, tensor: Tensor) -> None:
