@@ -98,7 +98,7 @@ class Service:
         named = self._check_ranks(ranks)
         self.engine.check_open()
         if self.rank in named and not self.engine.has_failed:  # it leaves in good order
-            self.engine.abandon(self._excluded())
+            self.engine.abandon(_excluded(self.rank))
             return sorted(named | self._left_out())
         excluded, old = named | self._left_out(), self.engine
         with contextlib.suppress(CommError):
@@ -118,13 +118,13 @@ class Service:
             if unnamed := sorted(excluded.intersection(before) - named):
                 _log.logger().warning("rank %d has also excluded %s", self.rank, name_ranks(unnamed))
             return sorted(excluded)
-        old.abandon(error := self._excluded())
+        old.abandon(error := _excluded(self.rank))
         raise error
 
     def survivors(self, ranks: Iterable[int]) -> Group:
         """A group of all but these ranks, in order. The buffer stays as it is."""
         if (meeting := self._meet(named := self._check_ranks(ranks))) is None:
-            raise self._excluded()
+            raise _excluded(self.rank)
         self._rescue.settle()
         if unnamed := sorted(named.difference(ranks)):
             raise CommError(f"{name_ranks(unnamed)} did not come; leave those out too", ranks=unnamed)
@@ -182,9 +182,6 @@ class Service:
         engine.remedy, engine.judge = old.remedy, _Judge(self._rescue, self.rank, members)
         engine.place(np.concatenate([self.held[rank] for rank in members]))
         self.group, self.engine, self.members, self._counted = group, engine, members, (0, 0)
-
-    def _excluded(self) -> CommError:
-        return _excluded(self.rank)
 
 
 def _listen(group: Group, timeout: float) -> Notices:

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from ubep._cli import ids
-from ubep._cli.place.figures import contiguous, imbalance, judge, rows
+from ubep._cli.place.figures import imbalance, judge, rows
 from ubep.scheduler import Topology, place_experts
 from ubep.scheduler._fast import Ints
+from ubep.scheduler._placement import contiguous
 
 Row = list[object]
 GRANITE = ids.load("recorded").expert_ids

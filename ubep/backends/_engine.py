@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import profiler
@@ -127,9 +126,8 @@ class Engine(abc.ABC):
     def place(self, held: Ints) -> None:
         """From the next call on, ids name the experts that the slots hold."""
         plan = self.plan
-        holders = np.arange(plan.num_ranks).repeat(np.diff(plan.first_expert))
         with self._alone():
-            self._place(choices(held, plan.num_ids, plan.rank, holders, self.topology))
+            self._place(choices(held, plan.num_ids, plan.rank, plan.rank_of_expert, self.topology))
 
     def read_stats(self) -> tuple[Ints, Ints]:
         """Since set-up, the rows for each local expert and the microseconds waited for each rank."""

@@ -5,9 +5,11 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ubep.scheduler._devices import Profile
+from ubep.scheduler._fast import Ints
 from ubep.scheduler._mapper import map_destinations
 from ubep.scheduler._placement import most_choice_words
 from ubep.scheduler._roles import Load, Roles, split_roles
@@ -86,6 +88,10 @@ class Plan:
     @property
     def num_ranks(self) -> int:
         return len(self.rank_of_key)
+
+    @property
+    def rank_of_expert(self) -> Ints:
+        return np.arange(self.num_ranks).repeat(np.diff(self.first_expert))
 
     @property
     def num_ids(self) -> int:

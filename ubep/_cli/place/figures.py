@@ -8,7 +8,8 @@ from ubep._cli import ids
 from ubep._cli.output import Results
 from ubep.scheduler import Topology, place_experts
 from ubep.scheduler._fast import Ints
-from ubep.scheduler._spread import distinct, home_ranks, replicas, slots_taken
+from ubep.scheduler._placement import contiguous
+from ubep.scheduler._spread import distinct, replicas, slots_taken
 
 
 def figures(options: argparse.Namespace) -> Results:
@@ -53,12 +54,6 @@ def _split(expert_ids: Ints, hold_out: bool) -> tuple[Ints, Ints]:
 
 def rows(expert_ids: Ints, experts: int) -> Ints:
     return np.bincount(expert_ids[expert_ids >= 0], minlength=experts)
-
-
-def contiguous(experts: int, ranks: int) -> Ints:
-    table, home = np.full((ranks, -(-experts // ranks)), -1), home_ranks(experts, ranks)
-    table[home, np.arange(experts) - np.searchsorted(home, home)] = np.arange(experts)
-    return table
 
 
 def imbalance(table: Ints, load: np.ndarray) -> float:

@@ -42,9 +42,7 @@ class CollectiveEngine(NetworkedEngine):
         body_bytes = 2 * shapes.max_tokens * shapes.top_k + self._most_enclosed
         super().__init__(group, backend, device, plan, Shape(2 + self._bands, body_bytes, handle_words))
         # By id; the last is for those that have no expert.
-        self._rank_of = np.repeat(
-            np.arange(group.size + 1), np.diff([*plan.first_expert, shapes.num_experts + 1])
-        )
+        self._rank_of = np.append(plan.rank_of_expert, group.size)
         self._rows = np.zeros(plan.num_local_experts, np.int64)
         engines.add(self)
 

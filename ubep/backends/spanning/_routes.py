@@ -20,7 +20,7 @@ class Routing:
         self.num_experts, self.num_fabrics = plan.shapes.num_experts, len(relays.fabrics)
         self.fabric = int(relays.fabric_of[plan.rank])
         self.members = relays.fabrics[self.fabric]
-        self.rank_of = np.repeat(np.arange(plan.num_ranks), np.diff(plan.first_expert))
+        self.rank_of = plan.rank_of_expert
         self._fabric_of = np.append(relays.fabric_of[self.rank_of], self.num_fabrics)
         is_inside = self._fabric_of == self.fabric
         self._fabric_table = host.upload(self._fabric_of)
